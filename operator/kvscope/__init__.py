@@ -1,0 +1,1 @@
+"""The kvscope operator, its API and its command line."""

@@ -1,0 +1,1 @@
+"""The five kinds, and the CRDs generated from them."""

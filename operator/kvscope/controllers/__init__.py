@@ -1,0 +1,1 @@
+"""The operator's I/O: gather, apply and report around the pure `plan`."""

@@ -1,0 +1,1 @@
+"""Resolves mutable aliases to pinned content."""

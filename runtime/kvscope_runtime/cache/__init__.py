@@ -1,0 +1,1 @@
+"""Ownership, budgets, public blocks and eviction, without I/O."""

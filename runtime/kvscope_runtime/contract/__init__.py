@@ -1,0 +1,1 @@
+"""What the operator, the fetcher, the gate and the scheduler agree on."""

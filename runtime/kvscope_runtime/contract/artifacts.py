@@ -1,0 +1,55 @@
+"""Pinned content, and the half of a bundle that tells the fetcher where to get it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kvscope_runtime.contract.encoding import Document
+from kvscope_runtime.contract.files import File, Role, content_digest
+
+
+class Artifact(Document):
+    """What an alias stood for at one moment."""
+
+    uri: str
+    """The location, pinned as far as its source allows: `hf://org/repo@<commit>`, `oci://…@sha256:…`."""
+    endpoint: str | None = None
+    revision: str
+    """For people: `main@<commit>`."""
+    files: tuple[File, ...]
+    warning: str | None = None
+    """Why this pin is weaker than it could be, such as a bucket without versions."""
+
+    @property
+    def digest(self) -> str:
+        return content_digest(self.files)
+
+
+class Access(Document):
+    """What lets a client in at one endpoint."""
+
+    secret: dict[str, str] = Field(default={}, repr=False)
+    """The entries of the source's Secret, as text."""
+    ca: str | None = None
+    """PEM certificates to trust."""
+
+
+class Download(Document):
+    role: Role
+    artifact: Artifact
+    access: Access = Access()
+
+
+class FetchPlan(Document):
+    """Everything that a pod's store should hold, most urgent first. Only the fetcher sees it."""
+
+    format: Literal[1] = 1
+    serial: int
+    downloads: tuple[Download, ...]
+
+
+class FetchFailure(Document):
+    """Left by the fetcher for the engine to report, and removed when the download succeeds."""
+
+    reason: str
+    message: str

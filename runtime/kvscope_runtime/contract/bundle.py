@@ -1,0 +1,136 @@
+"""The bundle: the policy that the operator gives to the pods of one version."""
+
+import base64
+import hmac
+from typing import Any, Literal
+
+from pydantic import Field
+
+from kvscope_runtime.contract.encoding import Document
+from kvscope_runtime.contract.files import File
+
+ScopeKind = Literal["Tenant", "Group", "Principal", "None"]
+Eviction = Literal["LRU", "Adaptive"]
+
+
+def key_digest(key: bytes, *, salt: str) -> str:
+    """How an API key appears in a bundle: 128 bits, so that thousands fit in a Secret."""
+    return base64.urlsafe_b64encode(hmac.digest(salt.encode(), key, "sha256")[:16]).decode().rstrip("=")
+
+
+class Amount(Document):
+    """A share of the pool (0 to 1) or a number of tokens; exactly one is set."""
+
+    share: float | None = None
+    tokens: int | None = None
+
+
+class Budget(Document):
+    guaranteed: Amount | None = None
+    limit: Amount | None = None
+    max_wait: float | None = None
+
+
+class Scope(Document):
+    """One tenant or one group: the holder of a secret, and the account that a budget applies to."""
+
+    kind: ScopeKind
+    policy: str
+    epoch: str
+    """Random, and new whenever `secret` is. An epoch that has left the bundle never returns."""
+    basis: str = ""
+    """The operator's note of what `epoch` was drawn for."""
+    secret: str = Field(repr=False)
+    rotate_every: float | None = None
+    budget: Budget = Budget()
+
+
+class TokenRule(Document):
+    """Accepts a JWT signed by `key_set`, and by no other tenant's keys. The principal is its subject."""
+
+    issuer: str
+    audience: str
+    key_set: str
+    claims: dict[str, str] = {}
+    """Each must equal the token's claim, or be in it when that is a list."""
+
+
+class Tenant(Document):
+    uid: str
+    scope: str | None
+    """A key of `Bundle.scopes`. Without one, the tenant is known but refused (403)."""
+    keys: dict[str, str] = {}
+    """From `key_digest` to principal."""
+    tokens: tuple[TokenRule, ...] = ()
+    external_ids: tuple[str, ...] = ()
+
+
+class Gateway(Document):
+    """A proxy that may name the tenant in a header, by its name or one of its external ids."""
+
+    name: str
+    keys: dict[str, str] = {}
+    tokens: tuple[TokenRule, ...] = ()
+    tenant_header: str
+    principal_header: str | None = None
+    tenants: tuple[str, ...] | None = None
+    """Those it may speak for; None is all."""
+
+
+class AdapterRevision(Document):
+    digest: str
+    revision: str
+
+
+class Adapter(Document):
+    """Pods load every one of `revisions`, and serve `active` under `served_names`."""
+
+    name: str
+    uid: str
+    served_names: tuple[str, ...]
+    tenants: tuple[str, ...] | None = None
+    """Those that may call it; None is all."""
+    revisions: tuple[AdapterRevision, ...]
+    active: str | None = None
+
+
+class PublicPrefix(Document):
+    name: str
+    system: str = Field(repr=False)
+    tools: tuple[dict[str, Any], ...] = ()
+
+
+class Version(Document):
+    """What the engine must be running. `identity` hashes to the digest in the pod's environment."""
+
+    number: int
+    identity: dict[str, str]
+    model_revision: str
+    model: tuple[File, ...]
+    tokenizer: tuple[File, ...] | None = None
+    chat_template: str | None = None
+
+
+class Bundle(Document):
+    format: Literal[1] = 1
+    serial: int
+    """Only ever rises. A pod ignores a bundle older than the one it enforces."""
+    issued_at: float
+    namespace: str
+    name: str
+    version: Version
+    served_names: tuple[str, ...]
+    control_token: str = Field(repr=False)
+    key_salt: str = Field(repr=False)
+    max_policy_age: float | None = None
+    eviction: Eviction = "LRU"
+    public_share: float = 0.25
+    """The most of the pool that public prefixes may pin."""
+    scopes: dict[str, Scope] = {}
+    """By a name that outlives epochs: `tenant/<name>` or `group/<policy>`."""
+    tenants: dict[str, Tenant] = {}
+    gateways: tuple[Gateway, ...] = ()
+    key_sets: dict[str, dict[str, Any]] = {}
+    """JWK Sets, by the name that a `TokenRule` gives."""
+    adapters: tuple[Adapter, ...] = ()
+    public_prefixes: tuple[PublicPrefix, ...] = ()

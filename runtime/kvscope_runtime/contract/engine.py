@@ -1,0 +1,107 @@
+"""What the gate and the scheduler tell each other. They run in two processes of one pod."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvscope_runtime.contract.bundle import Budget, Eviction
+
+Reason = Literal["complete", "cold", "diverged", "evicted", "rotated", "adapter-changed", "bypassed"]
+EvictionCause = Literal["pressure", "limit", "breach"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """Who a request is from. The scheduler neither reads nor fills the cache for one without a stamp."""
+
+    salt: str = field(repr=False)
+    """The final `cache_salt`. Only requests with the same salt may reuse each other's private blocks."""
+    scope: str
+    """The key in `Bundle.scopes`: the account that is charged."""
+    generation: str
+    """The scope's epoch and rotation period. Blocks of any other generation of the scope are retired."""
+    caller: str = field(repr=False)
+    """An opaque name for tenant, principal (in `Principal` scope) and client salt, which outlives epochs.
+
+    `rotated` and `adapter-changed` come from this caller's own past, or a group's new member would learn
+    what the old group had sent.
+    """
+    adapter: str = ""
+    """The Adapter's uid; empty for the base model."""
+    adapter_revision: str = ""
+    bypass: bool = False
+    """Neither read nor leave anything in the cache."""
+    warms: str = ""
+    """Set only on the runtime's own request that computes the public prefix with this key."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What the cache did for one engine request, known by its first output."""
+
+    prompt_tokens: int
+    matched_tokens: int
+    """Public ones included."""
+    public_tokens: int
+    reason: Reason
+    diverged_at_block: int | None = None
+    eviction_cause: EvictionCause | None = None
+    evicted_tokens: int = 0
+    """Tokens that this scope had cached, lost, and now asks for again."""
+    prefill_seconds: float = 0.0
+    budget_wait_seconds: float = 0.0
+    refused: bool = False
+    """It waited for its budget longer than `max_wait` and was not run."""
+
+
+@dataclass(frozen=True, slots=True)
+class ScopeRule:
+    generation: str
+    budget: Budget
+
+
+@dataclass(frozen=True, slots=True)
+class PublicTokens:
+    """A public prefix as the model's template renders it, for the base model or one adapter revision."""
+
+    key: str
+    """A digest of the tokens and the adapter revision, never the prefix's name."""
+    tokens: tuple[int, ...] = field(repr=False)
+    adapter_revision: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class CachePolicy:
+    """The whole policy. What it no longer lists (a scope, a generation, a revision, a prefix) is purged."""
+
+    scopes: dict[str, ScopeRule]
+    adapter_revisions: frozenset[str] = frozenset()
+    public: tuple[PublicTokens, ...] = ()
+    public_share: float = 0.25
+    eviction: Eviction = "LRU"
+
+
+@dataclass(frozen=True, slots=True)
+class ScopeUsage:
+    """In blocks, but for `waiting`, which counts requests held back by the limit."""
+
+    running: int
+    idle: int
+    guaranteed: int
+    limit: int | None
+    waiting: int
+    breached: int
+    """Guaranteed blocks lost to running requests since the pod started."""
+
+
+@dataclass(frozen=True, slots=True)
+class CacheStats:
+    blocks: int
+    block_size: int
+    scopes: dict[str, ScopeUsage]
+    """Only those that hold, await or have lost something."""
+    public_blocks: int
+    public: dict[str, Literal["cold", "pinned", "too-large", "too-short"]]
+    """By `PublicTokens.key`."""
+    guarantee_scale: float
+    owner_mismatches: int
+    disabled: dict[str, str]
