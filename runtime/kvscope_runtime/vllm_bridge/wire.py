@@ -1,0 +1,53 @@
+"""How stamps, outcomes, policy and statistics cross between the API server and the engine core.
+
+A stamp travels in the request's `trace_headers`, which vLLM copies to every child of a request and hands to
+the scheduler untouched; the outcome comes back in those of the first output. A client can forge neither:
+vLLM takes only `traceparent` and `tracestate` from HTTP, and a stamp counts only beside a salt that starts
+with `SALT_MARK`, whose slash vLLM refuses in a client's `cache_salt`.
+"""
+
+import json
+from dataclasses import fields
+from operator import attrgetter
+
+from pydantic import TypeAdapter
+
+from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, Stamp
+
+STAMP_HEADER = "kvscope-stamp"
+OUTCOME_HEADER = "kvscope-outcome"
+SALT_MARK = "kvscope/"
+
+CONFIGURE_METHOD = "kvscope_configure"
+STATS_METHOD = "kvscope_stats"
+
+POLICY = TypeAdapter(CachePolicy)
+STATS = TypeAdapter(CacheStats)
+
+_stamp_after_salt = attrgetter(*(field.name for field in fields(Stamp)[1:]))
+_outcome_values = attrgetter(*(field.name for field in fields(Outcome)))
+
+
+def encode_stamp(stamp: Stamp, ticket: int) -> tuple[str, str]:
+    """The request's `cache_salt` and the header's value."""
+    return SALT_MARK + stamp.salt, json.dumps((ticket, *_stamp_after_salt(stamp)))
+
+
+def decode_stamp(cache_salt: str | None, header: str | None) -> tuple[Stamp, int] | None:
+    """Never raises, since it runs in the engine's main loop."""
+    if not header or not cache_salt or not cache_salt.startswith(SALT_MARK):
+        return None
+    try:
+        ticket, *values = json.loads(header)
+        return Stamp(cache_salt[len(SALT_MARK) :], *values), ticket
+    except (ValueError, TypeError):
+        return None
+
+
+def encode_outcome(outcome: Outcome, ticket: int) -> str:
+    return json.dumps((ticket, *_outcome_values(outcome)))
+
+
+def decode_outcome(header: str) -> tuple[Outcome, int]:
+    ticket, *values = json.loads(header)
+    return Outcome(*values), ticket
