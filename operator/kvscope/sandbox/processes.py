@@ -1,0 +1,87 @@
+"""Child processes that leave nothing behind, and waiting for them."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from kvscope.sandbox.errors import SandboxError
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with_parent() -> None:
+    """For `preexec_fn`. The kernel ties this to the thread that starts the child, so use a lasting one."""
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def free_port(address: str = "127.0.0.1") -> int:
+    with socket.socket() as probe:
+        probe.bind((address, 0))
+        return int(probe.getsockname()[1])
+
+
+def tail(log: Path, *, lines: int = 30) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-lines:])
+
+
+class Process:
+    """A server in a process group of its own, with its output in `log`."""
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        *,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> None:
+        self.log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self.popen = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=env,
+                cwd=cwd,
+                process_group=0,
+                preexec_fn=die_with_parent,
+            )
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def wait_until(self, ready: Callable[[], object], *, timeout: float = 300) -> None:
+        """Polls `ready`, and fails with the end of the log as soon as the process exits."""
+        deadline = time.monotonic() + timeout
+        while not ready():
+            exited = self.popen.poll() is not None
+            if exited or time.monotonic() > deadline:
+                what = "exited" if exited else f"was not ready in {timeout:.0f} s"
+                raise SandboxError(f"{self.log.stem} {what}. The end of {self.log}:\n{tail(self.log)}")
+            time.sleep(0.1)
+
+    def stop(self, *, grace: float = 0) -> None:
+        """Kills the whole group, after SIGTERM and up to `grace` seconds if any are given."""
+        if grace:
+            self.popen.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.popen.wait(grace)
+        kill_group(self.popen.pid)
+        self.popen.wait()

@@ -1,0 +1,31 @@
+"""Fixtures that several kinds of test share."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+from kvscope.sandbox.control_plane import ControlPlane
+from kvscope.sandbox.hub import Hub
+
+# These import vLLM; engine/test_inside.py runs them where it is installed.
+collect_ignore = ["engine/inside"]
+
+# Otherwise an AWS client without keys asks the cloud's metadata address for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+settings.register_profile("kvscope", derandomize=True, deadline=None, database=None)
+settings.load_profile("kvscope")
+
+
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    """A real API server and controllers, with no node and no CRDs."""
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+        yield plane
+
+
+@pytest.fixture
+def hub():
+    with Hub() as hub:
+        yield hub
