@@ -1,0 +1,86 @@
+"""The engine container's command: `python3 -m kvscope_runtime.vllm_bridge.launch [vLLM flags]`.
+
+The admin port opens first, so that the operator can ask why a pod is not Ready. Then vLLM is imported and its
+flags are checked while the fetcher downloads, the files are verified, and vLLM's own server runs with the
+gate around it. A pod that must not serve exits, and its last line says why.
+"""
+
+import atexit
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from prometheus_client import REGISTRY
+
+from kvscope_runtime.contract import pod as layout
+from kvscope_runtime.gate.admin import AdminServer
+from kvscope_runtime.gate.errors import Unfit
+from kvscope_runtime.gate.metrics import Metrics
+from kvscope_runtime.gate.pod import Pod
+from kvscope_runtime.gate.startup import wait_for_bundle, wait_for_content
+from kvscope_runtime.gate.store import Store
+from kvscope_runtime.gate.watcher import BundleWatcher
+from kvscope_runtime.vllm_bridge import compat, settings
+
+
+def main() -> int:
+    last_words: list[str] = []
+    # Registered before vLLM's own handlers, so it runs after them. Kubernetes shows the end of the log.
+    atexit.register(lambda: os.write(2, "".join(last_words).encode()))
+    # A container's first process ignores every signal that it has no handler for.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _configure_logging()
+    try:
+        _launch(sys.argv[1:])
+    except Unfit as error:
+        last_words.append(f"kvscope refuses to start: {' '.join(str(error).split())}\n")
+        return 1
+    except KeyboardInterrupt:
+        pass
+    return 0
+
+
+def _launch(flags: list[str]) -> None:
+    pod = Pod(name=_variable(layout.ENV_POD_NAME), identity=_variable(layout.ENV_IDENTITY))
+    store = Store(Path(_variable(layout.ENV_STORE_DIR)), Path(_variable(layout.ENV_STATE_DIR)))
+    host = os.environ.get(layout.ENV_LISTEN_ADDRESS) or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
+    metrics = Metrics(pod)
+    REGISTRY.register(metrics)  # vLLM's own join them there.
+    AdminServer(host, layout.ADMIN_PORT, pod=pod, registry=REGISTRY).start()
+    BundleWatcher(Path(_variable(layout.ENV_BUNDLE_DIR), layout.BUNDLE_KEY), pod).start()
+
+    settings.prepare_environment(os.environ)
+    pod.engine_version = compat.require_supported()
+    args = settings.parse(flags)
+    bundle = wait_for_bundle(pod)
+    settings.check_identity(args, bundle.version.identity)
+    wait_for_content(pod, store, bundle.version)
+
+    from kvscope_runtime.vllm_bridge import server
+
+    scratch = Path(tempfile.mkdtemp(prefix="kvscope-"))
+    settings.complete(args, bundle, store=store, scratch=scratch, host=host)
+    server.run(args, pod=pod, metrics=metrics, store=store, scratch=scratch)
+
+
+def _variable(name: str) -> str:
+    if not (value := os.environ.get(name)):
+        raise Unfit(f"{name} is not set. This command runs in pods that the kvscope operator makes.")
+    return value
+
+
+def _configure_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [kvscope] %(message)s"))
+    logger = logging.getLogger("kvscope_runtime")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+if __name__ == "__main__":
+    sys.exit(main())
