@@ -1,0 +1,138 @@
+"""Who holds blocks: an `Account` for each scope, and a `Visit` for each request."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kvscope_runtime.cache.runs import Run, RunQueues
+from kvscope_runtime.contract.bundle import Amount, Budget
+from kvscope_runtime.contract.engine import Stamp
+
+UNLIMITED = 1 << 62
+
+
+class Owner(NamedTuple):
+    """Whose request wrote a block. A private hit needs every field to be equal."""
+
+    salt: str
+    scope: str
+    generation: str
+    adapter_revision: str
+
+    def __repr__(self) -> str:
+        return f"Owner(scope={self.scope!r})"
+
+
+PUBLIC = Owner("", "public", "", "")
+"""Compared by identity. No request's owner equals it, since every request has a salt."""
+
+
+class Account:
+    """A scope's budget and what it holds, in blocks."""
+
+    __slots__ = (
+        "active",
+        "breached",
+        "generation",
+        "guaranteed",
+        "held_back",
+        "idle",
+        "limit",
+        "max_wait",
+        "retired_generation",
+        "running",
+        "runs",
+        "spared",
+        "worst_case",
+    )
+
+    def __init__(self) -> None:
+        self.generation: str | None = None
+        """None while no policy lists the scope."""
+        self.retired_generation: str | None = None
+        self.guaranteed = 0
+        self.limit = UNLIMITED
+        self.max_wait: float | None = None
+        self.running = 0
+        self.idle = 0
+        self.breached = 0
+        self.runs: RunQueues | None = None
+        """Its idle blocks. Only an account with a budget needs them apart from everyone's."""
+        self.spared: set[Run] = set()
+        """Runs that would have been evicted but for the guarantee."""
+        self.active: dict[Visit, None] = {}
+        """Requests that vLLM may run, oldest first."""
+        self.held_back: OrderedDict[Visit, None] = OrderedDict()
+        self.worst_case = 0
+        """What the active requests would hold if each ran to its `max_tokens`."""
+
+    @property
+    def surplus(self) -> int:
+        return self.running + self.idle - self.guaranteed
+
+    @property
+    def excess(self) -> int:
+        return self.running + self.idle - self.limit
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.running or self.idle or self.active or self.held_back)
+
+
+class Visit:
+    """One engine request, from its arrival to its end."""
+
+    __slots__ = (
+        "account",
+        "held_since",
+        "keeps",
+        "new_blocks",
+        "owner",
+        "prompt_tokens",
+        "public_blocks",
+        "stamp",
+        "ticket",
+        "waited",
+        "worst_case",
+    )
+
+    def __init__(self, stamp: Stamp, account: Account, *, prompt_tokens: int, ticket: int = 0) -> None:
+        self.stamp = stamp
+        self.account = account
+        self.prompt_tokens = prompt_tokens
+        self.ticket = ticket
+        """Shared by the engine requests of one HTTP request."""
+        self.owner = Owner(stamp.salt, stamp.scope, stamp.generation, stamp.adapter_revision)
+        self.keeps = not (stamp.bypass or stamp.warms or stamp.generation == account.retired_generation)
+        """Whether its blocks stay cached when it lets go of them."""
+        self.public_blocks = 0
+        """How many of its leading blocks are pinned as public."""
+        self.new_blocks = 0
+        """How many of its prompt's blocks the scope had not had before."""
+        self.worst_case = 0
+        self.held_since: float | None = None
+        self.waited = 0.0
+
+
+def set_budgets(budgets: Mapping[Account, Budget], *, blocks: int, pinned: int, block_size: int) -> float:
+    """Turns budgets into blocks, and returns the factor by which guarantees had to shrink to fit."""
+
+    def in_blocks(amount: Amount | None, default: int) -> int:
+        if amount is None:
+            return default
+        if amount.tokens is not None:
+            return -(-amount.tokens // block_size)
+        # Rounded down, so that shares that add up to 100% fit. The margin undoes 0.29 * 100 < 29.
+        return math.floor((amount.share or 0.0) * blocks + 1e-6)
+
+    for account, budget in budgets.items():
+        account.limit = in_blocks(budget.limit, UNLIMITED)
+        account.guaranteed = min(in_blocks(budget.guaranteed, 0), account.limit)
+        account.max_wait = budget.max_wait
+    promised, room = sum(account.guaranteed for account in budgets), blocks - pinned
+    if promised <= room:
+        return 1.0
+    for account in budgets:
+        account.guaranteed = account.guaranteed * room // promised
+    return room / promised

@@ -1,0 +1,151 @@
+"""What each scope has had cached, remembered for much longer than the blocks themselves.
+
+It is a radix tree over salted block hashes, at 8 bytes a block. A node is a `Trail`. Since a hash covers all
+that precedes it, a trail is found by its first hash and needs no link to its parent. The history tells an
+evicted prompt from a new one, and gives each idle block the kind by which `forecast` learns:
+
+- A *shared* trail is one at whose end prompts part, such as a system prompt. Its kind is how often it was used.
+- Any other is the end of a prompt, and grows with its conversation. Its kind is the number of turns and the
+  size of the last one.
+
+Both scales are logarithmic. Which kinds are worth keeping is learnt and not assumed.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+
+from kvscope_runtime.cache.forecast import Forecast
+from kvscope_runtime.cache.memory import Entry, Memory
+from kvscope_runtime.contract.engine import EvictionCause
+
+USE_CLASSES = 4
+SIZE_CLASSES = 4
+KINDS = USE_CLASSES * (SIZE_CLASSES + 1)
+
+TRAIL_COST = 48
+"""A trail's own size, in the 8-byte words that the capacity counts."""
+LONGEST_PATH = 32
+"""A prompt that crosses more trails than this has them joined, which bounds the work per request."""
+
+
+class Trail(Entry):
+    __slots__ = ("cause", "key", "kind", "marks", "prompt_end", "shared", "slot", "start", "uses")
+
+    def __init__(self, scope: str, marks: "array[int]", *, start: int) -> None:
+        self.scope = scope
+        self.marks = marks
+        """A fingerprint for each block."""
+        self.start = start
+        """The position of its first block in a prompt."""
+        self.prompt_end = 0
+        """Where the last prompt ended and its output began, which the next turn may not repeat."""
+        self.uses = 0
+        self.shared = False
+        self.kind = 0
+        self.cause: EvictionCause = "pressure"
+        """Why it last lost a block."""
+        self.slot: int | None = None
+        """In the forecast, while it is idle."""
+        self.key = 0
+
+
+class History:
+    def __init__(self, *, blocks: int, block_size: int) -> None:
+        self.forecast = Forecast(KINDS)
+        self.memory: Memory[Trail] = Memory(min(max(64 * blocks, 1 << 19), 1 << 22), self._stop_watching)
+        self._block_size = block_size
+
+    def recall(self, scope: str, hashes: Sequence[Hashable], *, matched: int) -> tuple[int, EvictionCause]:
+        """Notes that a prompt was asked for. Returns how many of its blocks the scope has had cached, and why
+        the first one after `matched` would be gone.
+        """
+        self.forecast.tick()
+        known = 0
+        cause: EvictionCause = "pressure"
+        for trail in self._follow(scope, hashes, hit=True):
+            trail.uses += 1
+            if known <= matched:
+                cause = trail.cause
+            known += len(trail.marks)
+        return known, cause
+
+    def record(self, scope: str, hashes: Sequence[Hashable], *, prompt_blocks: int, new: int) -> list[Trail]:
+        """Notes that these blocks are cached, `new` of the prompt's for the first time. Returns their trails."""
+        path = self._follow(scope, hashes, hit=False)
+        if len(path) > LONGEST_PATH:
+            path = [self._join(path, ())]
+        known = path[-1].start + len(path[-1].marks) if path else 0
+        fork = len(path)
+        while fork and not path[fork - 1].shared:
+            fork -= 1
+        for trail in path[:fork]:
+            trail.shared = True
+            trail.kind = USE_CLASSES * SIZE_CLASSES + min(trail.uses.bit_length() // 2, USE_CLASSES - 1)
+        if fork < len(path):
+            path[fork:] = [self._join(path[fork:], hashes[known:])]
+        elif known < len(hashes):
+            path.append(self._file(Trail(scope, array("q", map(hash, hashes[known:])), start=known)))
+        if fork < len(path):
+            end = path[-1]
+            end.prompt_end = prompt_blocks
+            size = min((new * self._block_size >> 9).bit_length() // 2, SIZE_CLASSES - 1)
+            end.kind = USE_CLASSES * size + min(end.uses.bit_length(), USE_CLASSES - 1)
+        for trail in reversed(path):
+            trail.slot = self.forecast.watch(trail.kind, len(trail.marks))
+            self.memory.refresh(trail.key)
+        self.memory.trim()
+        return path
+
+    def _follow(self, scope: str, hashes: Sequence[Hashable], *, hit: bool) -> list[Trail]:
+        """The trails that spell the start of `hashes`, cut where it leaves them and no longer watched."""
+        path = []
+        at, total = 0, len(hashes)
+        while at < total and (trail := self.memory.get(hash((scope, hash(hashes[at]))))) is not None:
+            length = _common_length(trail.marks, hashes, at)
+            if not length:
+                break
+            if trail.slot is not None:
+                self.forecast.end(trail.slot, length, hit=hit)
+            if length < len(trail.marks):
+                trail = self._split(trail, length)
+            trail.slot = None
+            path.append(trail)
+            at += length
+        return path
+
+    def _split(self, rest: Trail, length: int) -> Trail:
+        """The old object becomes the second half, since that is where its idle blocks stay."""
+        self.memory.remove(rest.key)
+        first = Trail(rest.scope, rest.marks[:length], start=rest.start)
+        rest.marks, rest.start = rest.marks[length:], rest.start + length
+        first.shared = rest.shared or rest.start < rest.prompt_end
+        first.uses, first.cause, first.prompt_end = rest.uses, rest.cause, rest.prompt_end
+        self._file(rest)
+        return self._file(first)
+
+    def _join(self, trails: list[Trail], more: Sequence[Hashable]) -> Trail:
+        first = self.memory.remove(trails[0].key)
+        for trail in trails[1:]:
+            first.marks += self.memory.remove(trail.key).marks
+        first.marks.extend(map(hash, more))
+        return self._file(first)
+
+    def _file(self, trail: Trail) -> Trail:
+        trail.key = hash((trail.scope, trail.marks[0]))
+        trail.cost = TRAIL_COST + len(trail.marks)
+        self.memory.put(trail.key, trail)
+        return trail
+
+    def _stop_watching(self, trail: Trail) -> None:
+        if trail.slot is not None:
+            self.forecast.end(trail.slot, len(trail.marks), hit=False)
+        # A run may outlive its trail, and must not keep the fingerprints alive.
+        trail.slot, trail.marks = None, trail.marks[:0]
+
+
+def _common_length(marks: "array[int]", hashes: Sequence[Hashable], at: int) -> int:
+    length = min(len(marks), len(hashes) - at)
+    if marks[length - 1] == hash(hashes[at + length - 1]):
+        return length
+    return bisect_left(range(length), True, key=lambda i: marks[i] != hash(hashes[at + i]))

@@ -1,0 +1,174 @@
+"""The blocks that no request is using, and which of them an allocation gets.
+
+A scope at its limit takes its own idle blocks. Otherwise the order is: empty blocks, which include those of
+retired scopes, since a purge empties them at once; blocks above a guarantee; guaranteed blocks.
+
+Guarantees cost nothing per scope. All runs compete in one set of queues, and a victim whose account has no
+surplus is moved aside, as *spared*. An account that has a spared run and a surplus is the first to pay.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from kvscope_runtime.cache.accounts import UNLIMITED, Account, Owner, Visit
+from kvscope_runtime.cache.forecast import Forecast
+from kvscope_runtime.cache.history import Trail
+from kvscope_runtime.cache.runs import Run, RunQueues
+from kvscope_runtime.contract.engine import EvictionCause
+
+
+class Pool:
+    def __init__(
+        self, blocks: Iterable[int], *, forecast: Forecast, forget: Callable[[list[int]], None]
+    ) -> None:
+        """`forget` is told of idle blocks that become empty. Blocks that `take` returns are the caller's to
+        clear.
+        """
+        self.empty = list(blocks)[::-1]
+        self.adaptive = False
+        self._forecast = forecast
+        self._forget = forget
+        self._run_of: list[Run | None] = [None] * (max(self.empty, default=0) + 1)
+        self._exposed = RunQueues()
+        self._spared: OrderedDict[Run, None] = OrderedDict()
+        self._owing: dict[Account, None] = {}
+        self._serial = 0
+
+    def take(self, account: Account, count: int) -> list[int]:
+        account.running += count
+        if account.spared:
+            self._owing[account] = None
+        taken = self._evict_excess(account, count) if account.limit != UNLIMITED else []
+        while (wanted := count - len(taken)) > 0:
+            if self.empty:
+                taken += self.empty[: -wanted - 1 : -1]
+                del self.empty[-wanted:]
+            else:
+                taken += self._evict_for(account, wanted)
+        return taken
+
+    def claim(self, blocks: Iterable[int]) -> None:
+        """Idle blocks were hit."""
+        run_of = self._run_of
+        for block in blocks:
+            run = run_of[block]
+            assert run is not None
+            del run.blocks[block]
+            account = run.account
+            account.idle -= 1
+            account.running += 1
+            if not run.blocks:
+                self._close(run)
+
+    def give_back(self, account: Account, blocks: list[int]) -> None:
+        """Running blocks that hold nothing worth keeping."""
+        account.running -= len(blocks)
+        self.empty += blocks
+
+    def keep(self, visit: Visit, blocks: list[int], *, start: int, trails: list[Trail]) -> None:
+        """Running blocks go idle. They are in the prompt's order from position `start`, along `trails`."""
+        account, run_of, below = visit.account, self._run_of, None
+        account.running -= len(blocks)
+        account.idle += len(blocks)
+        end = len(blocks)
+        for trail in reversed(trails):
+            begin = max(trail.start - start, 0)
+            if begin >= end:
+                continue
+            self._serial += 1
+            run = Run(
+                blocks[begin:end],
+                account=account,
+                owner=visit.owner,
+                trail=trail,
+                serial=self._serial,
+                since=self._forecast.now,
+            )
+            for block in run.blocks:
+                run_of[block] = run
+            run.below, below, end = below, run, begin
+            self._exposed.add(run)
+            if account.runs is not None:
+                account.runs.add(run)
+        if account.excess > 0:
+            self._empty_out(self._evict_excess(account, account.idle))
+
+    def purge(self, retired: Callable[[Owner], bool]) -> None:
+        for run in self.runs():
+            while run.blocks and retired(run.owner):
+                self._empty_out(self._evict(run, len(run.blocks), "pressure"))
+
+    def apply_budgets(self, accounts: Iterable[Account]) -> None:
+        """Follows a change of guarantees and limits: every run is judged afresh."""
+        runs = sorted(self.runs(), key=lambda run: run.serial)
+        self._exposed, self._spared, self._owing = RunQueues(), OrderedDict(), {}
+        for account in accounts:
+            account.runs = RunQueues() if account.guaranteed or account.limit != UNLIMITED else None
+            account.spared.clear()
+        for run in runs:
+            self._exposed.add(run)
+            if run.account.runs is not None:
+                run.account.runs.add(run)
+        for run in runs:
+            if run.account.excess > 0:
+                self._empty_out(self._evict_excess(run.account, run.account.idle))
+
+    def runs(self) -> list[Run]:
+        return [*self._exposed.all(), *self._spared]
+
+    def _evict_excess(self, account: Account, most: int) -> list[int]:
+        taken: list[int] = []
+        while account.runs and (wanted := min(account.excess, most - len(taken))) > 0:
+            taken += self._evict(self._victim(account.runs), wanted, "limit")
+        return taken
+
+    def _evict_for(self, taker: Account, wanted: int) -> list[int]:
+        while self._owing:
+            account = next(iter(self._owing))
+            if account.spared and account.runs and account.surplus > 0:
+                return self._evict(self._victim(account.runs), min(wanted, account.surplus), "pressure")
+            del self._owing[account]
+        while self._exposed:
+            run = self._victim(self._exposed)
+            if (surplus := run.account.surplus) > 0:
+                return self._evict(run, min(wanted, surplus), "pressure")
+            self._spare(run)
+        # Only guaranteed blocks are left, and running requests come first. The taker pays before others do.
+        run = self._victim(taker.runs) if taker.runs else next(iter(self._spared))
+        taken = self._evict(run, wanted, "breach")
+        run.account.breached += len(taken)
+        return taken
+
+    def _spare(self, run: Run) -> None:
+        self._exposed.discard(run)
+        self._spared[run] = None
+        run.account.spared.add(run)
+
+    def _victim(self, runs: RunQueues) -> Run:
+        return runs.victim(self._forecast if self.adaptive else None)
+
+    def _evict(self, run: Run, most: int, cause: EvictionCause) -> list[int]:
+        """Takes up to `most` blocks from the end of the run's prompt."""
+        run = run.last_part()
+        blocks = run.blocks
+        if most >= len(blocks):
+            taken = list(reversed(blocks))
+            blocks.clear()
+            self._close(run)
+        else:
+            taken = [blocks.popitem()[0] for _ in range(most)]
+        run.account.idle -= len(taken)
+        run.trail.cause = cause
+        return taken
+
+    def _close(self, run: Run) -> None:
+        self._exposed.discard(run)
+        run.below = None
+        if run.account.runs is not None:
+            run.account.runs.discard(run)
+            run.account.spared.discard(run)
+            self._spared.pop(run, None)
+
+    def _empty_out(self, blocks: list[int]) -> None:
+        self._forget(blocks)
+        self.empty += blocks

@@ -1,0 +1,228 @@
+"""The cache as an engine sees it. For each request the engine makes a `Visit`, and calls:
+
+    owns      on the blocks that a lookup found
+    explain   when it first runs
+    take      for new blocks, and `pool.claim` for idle ones that it hit
+    release   when it lets go of its blocks
+
+The engine keeps the table from hashes to blocks, and the reference counts.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from kvscope_runtime.cache.accounts import PUBLIC, UNLIMITED, Account, Owner, Visit, set_budgets
+from kvscope_runtime.cache.history import History, Trail
+from kvscope_runtime.cache.pool import Pool
+from kvscope_runtime.cache.public import Node, PublicPrefixes
+from kvscope_runtime.cache.reasons import Sightings, reason_for
+from kvscope_runtime.contract.bundle import Budget
+from kvscope_runtime.contract.engine import (
+    CachePolicy,
+    CacheStats,
+    EvictionCause,
+    Reason,
+    ScopeUsage,
+)
+
+BUDGETS = "budgets"
+PUBLIC_PREFIXES = "publicPrefixes"
+ADAPTIVE_EVICTION = "adaptiveEviction"
+
+_NO_BUDGET = Budget()
+
+
+class Finding(NamedTuple):
+    """The fields of an `Outcome` that are known when a request first runs."""
+
+    prompt_tokens: int
+    matched_tokens: int
+    public_tokens: int
+    reason: Reason
+    diverged_at_block: int | None = None
+    eviction_cause: EvictionCause | None = None
+    evicted_tokens: int = 0
+
+
+class ScopedCache:
+    def __init__(
+        self,
+        blocks: range,
+        *,
+        block_size: int,
+        forget: Callable[[list[int]], None],
+        longest_request: int = 0,
+        disabled: Mapping[str, str] | None = None,
+    ) -> None:
+        """`forget` drops the hashes of blocks. `longest_request`, in blocks, is never pinned away."""
+        self.blocks = len(blocks)
+        self.block_size = block_size
+        self.disabled = dict(disabled or {})
+        self.accounts: dict[str, Account] = {}
+        self.owners: list[Owner | None] = [None] * blocks.stop
+        self.history = History(blocks=self.blocks, block_size=block_size)
+        self.pool = Pool(blocks, forecast=self.history.forecast, forget=forget)
+        self.public = PublicPrefixes(block_size)
+        self.owner_mismatches = 0
+        self._forget = forget
+        self._longest_request = longest_request
+        self._sightings = Sightings(block_size)
+        self._policy = CachePolicy(scopes={})
+        self._guarantee_scale = 1.0
+
+    def configure(self, policy: CachePolicy) -> list[int]:
+        """Purges what the policy no longer lists and applies the rest. Returns the public blocks to unpin."""
+        self._policy = policy
+        self.pool.adaptive = policy.eviction == "Adaptive" and ADAPTIVE_EVICTION not in self.disabled
+        self.pool.purge(self.is_retired)
+        room = min(int(policy.public_share * self.blocks), self.blocks - self._longest_request)
+        unpin = self.public.configure(() if PUBLIC_PREFIXES in self.disabled else policy.public, room=room)
+        self._update_accounts()
+        self.pool.apply_budgets(self.accounts.values())
+        return unpin
+
+    def is_retired(self, owner: Owner) -> bool:
+        rule = self._policy.scopes.get(owner.scope)
+        if rule is None or rule.generation != owner.generation:
+            return True
+        return bool(owner.adapter_revision) and owner.adapter_revision not in self._policy.adapter_revisions
+
+    def account(self, scope: str) -> Account:
+        """A stamp may overtake the policy that lists it, so an unlisted scope is cached until the next."""
+        account = self.accounts.get(scope)
+        if account is None:
+            account = self.accounts[scope] = Account()
+        return account
+
+    def owns(self, visit: Visit, blocks: list[int], public: Sequence[Node]) -> bool:
+        """Whether a hit is made of the pinned blocks that the prompt starts with, and then the caller's own."""
+        if public:
+            if any(block != node.block for block, node in zip(blocks, public, strict=False)):
+                return False
+            blocks = blocks[len(public) :]
+        owners = self.owners
+        return [owners[block] for block in blocks].count(visit.owner) == len(blocks)
+
+    def explain(
+        self,
+        visit: Visit,
+        *,
+        tokens: Sequence[int],
+        hashes: Sequence[Hashable],
+        matched_tokens: int,
+        reads: bool = True,
+        recomputed: int = 0,
+    ) -> Finding:
+        """`reads` is whether it was looked up, and `recomputed` how many blocks the engine cuts off a hit."""
+        stamp, size, prompt_tokens = visit.stamp, self.block_size, visit.prompt_tokens
+        matched = matched_tokens // size
+        # The last token is always computed, since it gives the first output.
+        matchable = min((prompt_tokens - 1) // size, len(hashes)) - recomputed
+        public = min(visit.public_blocks, matched)
+        if stamp.bypass or stamp.warms or not reads:
+            return Finding(prompt_tokens, matched_tokens, public * size, "bypassed")
+        known, cause = self.history.recall(stamp.scope, hashes, matched=matched)
+        visit.new_blocks = len(hashes) - known
+        known = max(known - recomputed, 0)
+        changed = self._sightings.note(stamp, tokens, matched) if matched < matchable else None
+        if matched > public:
+            self._sightings.note(stamp, tokens, public)
+        reason = reason_for(matchable=matchable, matched=matched, public=public, known=known, changed=changed)
+        if reason == "evicted":
+            lost = (min(known, matchable) - matched) * size
+            return Finding(prompt_tokens, matched_tokens, public * size, reason, None, cause, lost)
+        diverged_at = matched if reason == "diverged" else None
+        return Finding(prompt_tokens, matched_tokens, public * size, reason, diverged_at)
+
+    def take(self, visit: Visit, count: int) -> list[int]:
+        blocks, owners, owner = self.pool.take(visit.account, count), self.owners, visit.owner
+        for block in blocks:
+            owners[block] = owner
+        return blocks
+
+    def release(self, visit: Visit, *, hashes: Sequence[Hashable], idle: list[int], empty: list[int]) -> None:
+        """`hashes` are of the request's cached blocks. Of the blocks that nobody else uses, `idle` are the
+        cached ones, in the prompt's order, and `empty` the rest.
+        """
+        self.pool.give_back(visit.account, empty)
+        if idle and self.owners[idle[0]] is PUBLIC:
+            unpinned = [block for block in idle if self.owners[block] is PUBLIC]
+            idle = idle[len(unpinned) :]
+            self.release_public(unpinned)
+        # A prompt that ends with a public block recomputes that block. Its copy is of no use to anyone.
+        useless = max(visit.public_blocks - (len(hashes) - len(idle)), 0) if visit.keeps else len(idle)
+        if useless:
+            self._forget(idle[:useless])
+            self.pool.give_back(visit.account, idle[:useless])
+            idle = idle[useless:]
+        if visit.keeps and hashes:
+            self.pool.keep(visit, idle, start=len(hashes) - len(idle), trails=self.remember(visit, hashes))
+
+    def remember(self, visit: Visit, hashes: Sequence[Hashable]) -> list[Trail]:
+        prompt_blocks = visit.prompt_tokens // self.block_size
+        return self.history.record(
+            visit.stamp.scope, hashes, prompt_blocks=prompt_blocks, new=visit.new_blocks
+        )
+
+    def pin(
+        self, visit: Visit, *, tokens: Sequence[int], blocks: list[int], hashes: Sequence[Hashable], lora: str
+    ) -> list[int]:
+        """Makes the blocks that a warming request computed public. The engine must hold on to those returned."""
+        path = self.public.to_warm(visit.stamp.warms, tokens, adapter_revision=visit.stamp.adapter_revision)
+        self.public.version += 1
+        pinned = []
+        for node, block, block_hash in zip(path, blocks, hashes, strict=False):
+            if node.block is None:
+                if self.owners[block] is not PUBLIC:
+                    self.owners[block] = PUBLIC
+                    visit.account.running -= 1
+                node.block, node.hash, node.lora = block, block_hash, lora
+                pinned.append(block)
+        return pinned
+
+    def release_public(self, blocks: list[int]) -> None:
+        """Blocks that are no longer pinned, and that the last request has let go of."""
+        self._forget(blocks)
+        self.pool.empty += blocks
+
+    def stats(self) -> CacheStats:
+        return CacheStats(
+            blocks=self.blocks,
+            block_size=self.block_size,
+            scopes={
+                scope: ScopeUsage(
+                    running=account.running,
+                    idle=account.idle,
+                    guaranteed=account.guaranteed,
+                    limit=None if account.limit == UNLIMITED else account.limit,
+                    waiting=len(account.held_back),
+                    breached=account.breached,
+                )
+                for scope, account in self.accounts.items()
+                if scope and (account.in_use or account.breached)
+            },
+            public_blocks=len(self.public.pinned()),
+            public=self.public.states(),
+            guarantee_scale=self._guarantee_scale,
+            owner_mismatches=self.owner_mismatches,
+            disabled=self.disabled,
+        )
+
+    def _update_accounts(self) -> None:
+        rules = self._policy.scopes
+        # An account outlives its scope while requests run, so that their blocks are returned to it.
+        self.accounts = {scope: one for scope, one in self.accounts.items() if scope in rules or one.in_use}
+        for scope in rules:
+            self.account(scope)
+        budgets = {}
+        for scope, account in self.accounts.items():
+            rule = rules.get(scope)
+            generation = rule.generation if rule else None
+            if generation != account.generation:
+                account.retired_generation, account.generation = account.generation, generation
+            budgets[account] = rule.budget if rule and BUDGETS not in self.disabled else _NO_BUDGET
+            for visit in (*account.active, *account.held_back):
+                visit.keeps = not (visit.stamp.bypass or visit.stamp.warms or self.is_retired(visit.owner))
+        self._guarantee_scale = set_budgets(
+            budgets, blocks=self.blocks, pinned=self.public.planned, block_size=self.block_size
+        )

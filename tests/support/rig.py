@@ -1,0 +1,236 @@
+"""vLLM's real scheduler, of either version, with a pretend model in place of the workers.
+
+Needs vLLM: see `tests.support.inside`. The model's output is a function of the prompt alone, so equal prompts
+of two scopes continue equally, and a hash that crossed scopes would be hit.
+"""
+
+import functools
+import tempfile
+from collections import deque
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm.config import CacheConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from kvscope_runtime.contract.bundle import Budget
+from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
+from kvscope_runtime.vllm_bridge import wire
+from kvscope_runtime.vllm_bridge.scheduler import ScopedScheduler
+from tests.support.models import tiny_model, write_files
+
+NEWER = hasattr(kv, "KVCacheGroup")
+"""From 0.35, a group names its manager and a model's output has no index."""
+
+
+def stamp(scope, *, generation="1", revision="", caller=None, **fields):
+    return Stamp(
+        salt=f"{scope}:{generation}:{revision}",
+        scope=scope,
+        generation=generation,
+        caller=caller or scope,
+        adapter="adapter" if revision else "",
+        adapter_revision=revision,
+        **fields,
+    )
+
+
+def policy(*scopes, generation="1", budgets=None, **fields):
+    budgets = dict.fromkeys(scopes, Budget()) | (budgets or {})
+    return CachePolicy({scope: ScopeRule(generation, budget) for scope, budget in budgets.items()}, **fields)
+
+
+def next_token(tokens):
+    return 1 + hash(tuple(tokens[-8:])) % 200
+
+
+@functools.cache
+def vllm_config(*, block_size, max_model_len, asynchronous, batch_tokens, max_requests, caching=True):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(current_platform, "check_and_update_config"),
+    ):
+        write_files(folder, tiny_model(max_position_embeddings=max_model_len))
+        config = VllmConfig(
+            model_config=ModelConfig(model=folder, max_model_len=max_model_len, skip_tokenizer_init=True),
+            cache_config=CacheConfig(block_size=block_size, enable_prefix_caching=caching),
+            scheduler_config=SchedulerConfig(
+                max_num_seqs=max_requests,
+                max_num_batched_tokens=batch_tokens,
+                max_model_len=max_model_len,
+                enable_chunked_prefill=True,
+                is_encoder_decoder=False,
+                async_scheduling=False,
+            ),
+        )
+    config.scheduler_config.async_scheduling = asynchronous
+    return config
+
+
+def _group(layout, block_size):
+    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
+    window = {"sliding_window": 2 * block_size}
+    if NEWER:
+        spec = kv.AttentionSpec(**shape)
+        if layout == "full":
+            return kv.KVCacheGroup.from_layers({layout: managers.FullAttentionManager.layer_config(spec)})
+        return kv.KVCacheGroup.from_layers(
+            {layout: managers.SlidingWindowManager.layer_config(spec, **window)}
+        )
+    spec = kv.FullAttentionSpec(**shape) if layout == "full" else kv.SlidingWindowSpec(**shape, **window)
+    return kv.KVCacheGroupSpec([layout], spec)
+
+
+class Rig:
+    def __init__(
+        self,
+        *,
+        blocks=64,
+        block_size=4,
+        max_model_len=96,
+        asynchronous=False,
+        batch_tokens=512,
+        max_requests=64,
+        layout=("full",),
+        stock=False,
+        caching=True,
+    ):
+        config = vllm_config(
+            block_size=block_size,
+            max_model_len=max_model_len,
+            asynchronous=asynchronous,
+            batch_tokens=batch_tokens,
+            max_requests=max_requests,
+            caching=caching,
+        )
+        config.cache_config.num_gpu_blocks = blocks + 1
+        groups = [_group(name, block_size) for name in layout]
+        self.now = 0.0
+        stock_class = AsyncScheduler if asynchronous else Scheduler
+        build = stock_class if stock else functools.partial(ScopedScheduler, clock=lambda: self.now)
+        self.scheduler = build(
+            vllm_config=config,
+            kv_cache_config=kv.KVCacheConfig(
+                num_blocks=blocks + 1, kv_cache_tensors=[], kv_cache_groups=groups
+            ),
+            structured_output_manager=StructuredOutputManager(config),
+            block_size=block_size,
+            **{"collect_stats" if NEWER else "log_stats": True},
+        )
+        init_none_hash(sha256)
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.block_size = block_size
+        self.outcomes = {}
+        self.cached_tokens = {}
+        """What vLLM reports as usage."""
+        self.finished = {}
+        self.stats = None
+        self._hasher = get_request_block_hasher(block_size, sha256) if caching else None
+        self._stock = stock
+        self._depth = 2 if asynchronous else 1
+        self._in_flight = deque()
+        self._count = 0
+
+    def configure(self, cache_policy):
+        self.scheduler.kvscope.configure(wire.POLICY.validate_json(wire.POLICY.dump_json(cache_policy)))
+
+    def cache_stats(self):
+        return self.scheduler.kvscope.cache.stats()
+
+    def request(self, stamp, tokens, *, max_tokens=1, ticket=None, sampling=None, **fields):
+        self._count += 1
+        salt, header = wire.encode_stamp(stamp, ticket or self._count) if stamp else (None, None)
+        revision = stamp.adapter_revision if stamp else ""
+        return Request(
+            request_id=str(self._count),
+            prompt_token_ids=list(tokens),
+            sampling_params=sampling or _sampling(max_tokens),
+            pooling_params=None,
+            lora_request=LoRARequest(revision, 1, f"/{revision}") if revision else None,
+            block_hasher=self._hasher,
+            **{"cache_salt": salt, "trace_headers": None if self._stock else {wire.STAMP_HEADER: header}}
+            | fields,
+        )
+
+    def add(self, stamp, tokens, **options):
+        request = self.request(stamp, tokens, **options)
+        self.scheduler.add_request(request)
+        return request.request_id
+
+    def abort(self, request_id):
+        for request in self.scheduler.finish_requests([request_id], RequestStatus.FINISHED_ABORTED):
+            self.finished[request.request_id] = "abort"
+
+    def step(self):
+        """As the engine core does: under async scheduling, a step is planned before the last one's output."""
+        if self.scheduler.has_requests():
+            plan = self.scheduler.schedule()
+            self._in_flight.append((plan, self.execute(plan)))
+            if len(self._in_flight) < self._depth:
+                return
+        if self._in_flight:
+            for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                self.receive(batch)
+
+    def drain(self, most_steps=5000):
+        for _ in range(most_steps):
+            if not self.scheduler.has_requests() and not self._in_flight:
+                return
+            self.step()
+        raise AssertionError("a request never ended")
+
+    def ask(self, stamp, tokens, **options):
+        request_id = self.add(stamp, tokens, **options)
+        self.drain()
+        return self.outcomes.get(request_id)
+
+    def warm(self, prefix):
+        self.ask(stamp("", revision=prefix.adapter_revision, warms=prefix.key), [*prefix.tokens, 1])
+
+    def execute(self, plan):
+        ids = list(plan.num_scheduled_tokens)
+        sampled = [self.sample(self.scheduler.requests[request_id]) for request_id in ids]
+        index = {} if NEWER else {"req_id_to_index": {request_id: i for i, request_id in enumerate(ids)}}
+        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, **index)
+
+    def sample(self, request):
+        return (
+            [] if request.is_prefill_chunk else [next_token(sequence(request, request.num_computed_tokens))]
+        )
+
+    def receive(self, batch):
+        self.stats = batch.scheduler_stats or self.stats
+        for output in batch.outputs:
+            if output.trace_headers:
+                assert output.request_id not in self.outcomes
+                self.outcomes[output.request_id] = wire.decode_outcome(
+                    output.trace_headers[wire.OUTCOME_HEADER]
+                )[0]
+            if output.prefill_stats:
+                self.cached_tokens[output.request_id] = output.prefill_stats.num_cached_tokens
+            if output.finish_reason is not None:
+                self.finished[output.request_id] = str(output.finish_reason)
+
+
+def sequence(request, length):
+    """Its first tokens, with those that the scheduler has not yet heard of."""
+    tokens = list(request.all_token_ids[:length])
+    while len(tokens) < length:
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+@functools.cache
+def _sampling(max_tokens):
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0)
