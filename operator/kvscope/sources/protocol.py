@@ -1,8 +1,17 @@
-"""What every source is asked, and how it fails."""
+"""What every source is asked, and what it answers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
 
 from kvscope_runtime.contract.artifacts import Access
 from kvscope_runtime.contract.encoding import Document
 from kvscope_runtime.contract.files import Role
+from kvscope_runtime.fetch.errors import SourceError as SourceError
+from kvscope_runtime.fetch.reader import Reader
+
+MAX_LISTED = 50_000
+"""How many names a listing may have, selected or not."""
 
 
 class SourceRequest(Document):
@@ -14,20 +23,45 @@ class SourceRequest(Document):
     exclude: tuple[str, ...] = ()
     ready_marker: str | None = None
     timeout: float = 60.0
+    """For each request, and for each silence while a file is read. Hashing as a whole may take longer."""
     access: Access = Access()
     allowed_endpoints: tuple[str, ...] = ("*",)
     """The operator's list of `host[:port]` patterns that users may name."""
 
 
-class SourceError(Exception):
-    """A failed resolution. The message names the cause and the remedy, and never holds a credential."""
+@dataclass(frozen=True)
+class Pin:
+    """The name under which a source keeps one state of the content for good."""
 
-    def __init__(
-        self, reason: str, message: str, *, stalled: bool = False, retry_after: float | None = None
-    ) -> None:
-        super().__init__(message)
-        self.reason = reason
-        self.message = message
-        self.stalled = stalled
-        """Waiting will not help: a person has to change something."""
-        self.retry_after = retry_after
+    uri: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file as its source lists it."""
+
+    path: str
+    size: int
+    ref: str
+    """Changes whenever the content may have. Empty if the source cannot tell."""
+    sha256: str | None = None
+    """Where the source knows it."""
+    modified: float | None = None
+
+
+class Source(Reader, Protocol):
+    def pin(self) -> Pin | None:
+        """Resolves the alias; later calls see that state. None for a source that is changed in place."""
+
+    def entries(self, wanted: Callable[[str], bool]) -> Iterable[Entry]: ...
+
+    def warning(self, entries: Iterable[Entry]) -> str | None:
+        """Why pinning these is weaker than it could be."""
+        return None
+
+
+def too_many_files(limit: int) -> SourceError:
+    return SourceError(
+        "TooManyFiles", f"the source has more than {limit} files; name a narrower folder, or set exclude"
+    )

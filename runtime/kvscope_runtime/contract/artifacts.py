@@ -38,6 +38,8 @@ class Download(Document):
     role: Role
     artifact: Artifact
     access: Access = Access()
+    timeout: float = 60.0
+    """For how many seconds a connection may be silent."""
 
 
 class FetchPlan(Document):
@@ -46,6 +48,8 @@ class FetchPlan(Document):
     format: Literal[1] = 1
     serial: int
     downloads: tuple[Download, ...]
+    keep_dropped: float = 900.0
+    """For how many seconds content that left the plan stays: vLLM may re-read an adapter as it drains."""
 
 
 class FetchFailure(Document):

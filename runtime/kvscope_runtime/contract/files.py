@@ -3,9 +3,10 @@
 Only selected files are hashed and fetched, so a file that is left out cannot change the computation.
 """
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -17,7 +18,7 @@ Part = Literal["weights", "config", "tokenizer", "chatTemplate", "processor", "c
 
 MAX_FILES = 2000
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _IGNORED = (
     *("readme*", "license*", "licence*", "notice*", "requirements*.txt"),
     *("trainer_state.json", "*_results.json"),
@@ -29,11 +30,15 @@ _PARTS: tuple[tuple[Part, tuple[str, ...]], ...] = (
     ("chatTemplate", ("*.jinja", "chat_template.json")),
     ("processor", ("*processor*.json",)),
     ("tokenizer", ("*token*.json", "vocab*", "merges.txt", "tekken*.json")),
-    ("tokenizer", ("*.model", "tokenizer.model.*", "*.tiktoken")),
+    ("tokenizer", ("*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.tokenizer")),
+    ("tokenizer", ("bpe.codes", "dict.txt", "added_tokens.txt")),
     ("config", ("*.json",)),
 )
 # Loaders read these folders; others hold exports and checkpoints (onnx/, original/, checkpoint-500/).
-_FOLDERS = ("[0-9]*_*", "additional_chat_templates")
+_FOLDERS = (
+    *("[0-9]_*", "additional_chat_templates"),  # sentence-transformers' modules, and named templates
+    *("audio_tokenizer", "speech_tokenizer", "whisper-large-v3"),  # the encoders of vLLM's audio models
+)
 
 
 class File(Document):
@@ -55,16 +60,20 @@ def part_of(path: str) -> Part | None:
     file = PurePosixPath(path.lower())
     if file.name.startswith(".") or _matches(file.name, _IGNORED):
         return None
-    if len(file.parts) > 1 and not _matches(file.parts[0], _FOLDERS):
+    if len(file.parts) > 1 and not is_loaded_folder(file.parts[0]):
         return None
     return next((part for part, patterns in _PARTS if _matches(file.name, patterns)), None)
+
+
+def is_loaded_folder(name: str) -> bool:
+    return _matches(name.lower(), _FOLDERS)
 
 
 def is_selected(path: str, *, role: Role, exclude: Sequence[str] = ()) -> bool:
     if _matches(path, exclude):
         return False
     if role == "adapter":
-        return path in _ADAPTER_FILES
+        return path in ADAPTER_FILES
     part = part_of(path)
     return part is not None and (role == "model" or part != "weights")
 
@@ -79,6 +88,32 @@ def part_digests(files: Iterable[File]) -> dict[str, str]:
     for file in files:
         parts.setdefault(part_of(file.path) or "config", []).append(file)
     return {part: content_digest(members) for part, members in sorted(parts.items())}
+
+
+def seal_time(file: File) -> int:
+    """The modification time that the fetcher gives a file once it is verified.
+
+    It follows from the content, so a later write or an exchange of two files shows without reading them.
+    It is even and in the past, which every file system can store.
+    """
+    return 1_000_000_000 + 2 * int(file.sha256[:7], 16)
+
+
+def damaged_files(folder: Path, files: Iterable[File]) -> list[str]:
+    """The paths that are missing, changed or foreign. Only a file whose seal is broken is read."""
+    wanted = {file.path: file for file in files}
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+    foreign = {path for path in present - wanted.keys() if part_of(path)}
+    return sorted(foreign | {path for path, file in wanted.items() if not _is_intact(folder / path, file)})
+
+
+def _is_intact(path: Path, file: File) -> bool:
+    if not path.is_file() or (status := path.stat()).st_size != file.size:
+        return False
+    if status.st_mtime == seal_time(file):
+        return True
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
