@@ -4,7 +4,7 @@ import time
 
 
 def eventually(check, *, timeout=120, interval=0.2):
-    """Returns the first truthy result of `check`, which may also `assert`, or look up what is not there yet."""
+    """Returns the first truthy result of `check`, which may also assert or look up what is not there."""
     deadline = time.monotonic() + timeout
     while True:
         last_try = time.monotonic() > deadline

@@ -8,12 +8,10 @@ import secrets
 import ssl
 from pathlib import Path
 
-import httpx
-
 from kvscope.sandbox.certificates import write_certificate, write_key
 from kvscope.sandbox.installs import conda_programs
 from kvscope.sandbox.kubectl import Kubectl
-from kvscope.sandbox.processes import Process, free_port
+from kvscope.sandbox.processes import Process, answers, free_port
 
 ISSUER = "https://kubernetes.default.svc"
 
@@ -80,7 +78,7 @@ class ControlPlane:
         return path
 
     def _write_files(self) -> None:
-        self.kubectl.program.parent.mkdir(parents=True)
+        self.kubectl.program.parent.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o700)
         self.kubectl.program.symlink_to(kubernetes_programs() / "kubectl")
         write_certificate(certificate=self.certificate, key=self.key)
@@ -145,9 +143,4 @@ class ControlPlane:
         )
 
     def _answers(self, path: str) -> bool:
-        headers = {"Authorization": f"Bearer {self.token}"}
-        try:
-            reply = httpx.get(self.url + path, headers=headers, verify=self.ssl_context(), trust_env=False)
-        except httpx.TransportError:
-            return False
-        return reply.is_success
+        return answers(self.url + path, token=self.token, verify=self.ssl_context())

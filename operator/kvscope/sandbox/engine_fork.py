@@ -7,4 +7,4 @@ which does not exist with one thread.
 import multiprocessing
 
 _fork = multiprocessing.get_context("fork")
-multiprocessing.get_context = lambda method=None: _fork  # type: ignore[assignment,return-value]
+multiprocessing.get_context = lambda method=None: _fork  # type: ignore[assignment]

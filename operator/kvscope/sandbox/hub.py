@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import TCPServer
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from kvscope.sandbox.hub_repository import Blob, Repository
@@ -46,14 +47,15 @@ class Reply:
 class Hub:
     """Serves inside a `with` block, at `url`."""
 
-    def __init__(self, address: str = "127.0.0.1", *, page_size: int = 50) -> None:
+    def __init__(self, address: str = "127.0.0.1", *, port: int = 0, page_size: int = 50) -> None:
         self.page_size = page_size
         self.repositories: dict[str, Repository] = {}
         self.requests: list[Request] = []
         self.intercept: Callable[[Request, Reply], Reply] | None = None
         """Is given each reply before it is sent, and returns the one to send. It may block."""
-        self._server = _Server(address, self)
-        self.url = f"http://{address}:{self._server.server_port}"
+        self._server = _Server((address, port), self)
+        self.port = self._server.server_port
+        self.url = f"http://{address}:{self.port}"
 
     def __enter__(self) -> "Hub":
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
@@ -120,7 +122,7 @@ def _refusal(repository: Repository | None, request: Request) -> Reply | None:
     if repository and (repository.token is None or offered == f"Bearer {repository.token}"):
         return None
     if offered is None:
-        return _error(401, "Invalid username or password.")
+        return _error(401, "Invalid username or password.", code="RepoNotFound")
     if repository:
         return _error(401, "Invalid credentials in Authorization header")
     return _error(404, "Repository not found", code="RepoNotFound")
@@ -156,9 +158,14 @@ def _error(status: int, message: str, *, code: str | None = None) -> Reply:
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, address: str, hub: Hub) -> None:
-        super().__init__((address, 0), _Handler)
+    def __init__(self, address: tuple[str, int], hub: Hub) -> None:
+        super().__init__(address, _Handler)
         self.hub = hub
+
+    def server_bind(self) -> None:
+        # HTTPServer would look the address up in DNS, which can take seconds.
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
 
 
 class _Handler(BaseHTTPRequestHandler):

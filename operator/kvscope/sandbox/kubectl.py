@@ -23,9 +23,12 @@ class Kubectl:
     namespace: str = "default"
 
     def __call__(self, *arguments: str, stdin: str = "") -> str:
-        command: list[str | Path] = [
-            *(self.program, "--kubeconfig", self.kubeconfig, "--namespace", self.namespace),
-            *("--cache-dir", self.kubeconfig.with_name("kubectl-cache"), *arguments),
+        command = [
+            str(self.program),
+            f"--kubeconfig={self.kubeconfig}",
+            f"--namespace={self.namespace}",
+            f"--cache-dir={self.kubeconfig.with_name('kubectl-cache')}",
+            *arguments,
         ]
         done = subprocess.run(command, input=stdin, capture_output=True, text=True)
         if done.returncode:

@@ -5,10 +5,13 @@ import ctypes
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import httpx
 
 from kvscope.sandbox.errors import SandboxError
 
@@ -16,9 +19,9 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-def die_with_parent() -> None:
+def die_with_parent(ending: int = signal.SIGKILL) -> None:
     """For `preexec_fn`. The kernel ties this to the thread that starts the child, so use a lasting one."""
-    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    _prctl(_PR_SET_PDEATHSIG, int(ending))
 
 
 def kill_group(leader: int) -> None:
@@ -34,6 +37,28 @@ def free_port(address: str = "127.0.0.1") -> int:
 
 def tail(log: Path, *, lines: int = 30) -> str:
     return "\n".join(log.read_text(errors="replace").splitlines()[-lines:])
+
+
+def answers(url: str, *, token: str = "none", verify: ssl.SSLContext | bool = False) -> bool:
+    """Whether a server on this machine answers a GET with success."""
+    try:
+        reply = httpx.get(url, headers={"Authorization": f"Bearer {token}"}, verify=verify, trust_env=False)
+    except httpx.TransportError:
+        return False
+    return reply.is_success
+
+
+def wait_until(
+    ready: Callable[[], object], *, process: "subprocess.Popen[bytes]", log: Path, timeout: float = 300
+) -> None:
+    """Polls `ready`, and fails with the end of the log as soon as the process exits."""
+    deadline = time.monotonic() + timeout
+    while not ready():
+        exited = process.poll() is not None
+        if exited or time.monotonic() > deadline:
+            what = "exited" if exited else f"was not ready in {timeout:.0f} s"
+            raise SandboxError(f"{log.stem} {what}. The end of {log}:\n{tail(log)}")
+        time.sleep(0.1)
 
 
 class Process:
@@ -68,14 +93,7 @@ class Process:
         self.stop()
 
     def wait_until(self, ready: Callable[[], object], *, timeout: float = 300) -> None:
-        """Polls `ready`, and fails with the end of the log as soon as the process exits."""
-        deadline = time.monotonic() + timeout
-        while not ready():
-            exited = self.popen.poll() is not None
-            if exited or time.monotonic() > deadline:
-                what = "exited" if exited else f"was not ready in {timeout:.0f} s"
-                raise SandboxError(f"{self.log.stem} {what}. The end of {self.log}:\n{tail(self.log)}")
-            time.sleep(0.1)
+        wait_until(ready, process=self.popen, log=self.log, timeout=timeout)
 
     def stop(self, *, grace: float = 0) -> None:
         """Kills the whole group, after SIGTERM and up to `grace` seconds if any are given."""

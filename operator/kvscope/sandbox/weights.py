@@ -24,7 +24,7 @@ def safetensors(tensors: Mapping[str, Tensor]) -> bytes:
 
 def random_matrix(random: np.random.Generator, rows: int, columns: int, *, gain: float = 1) -> Tensor:
     """Scales a vector's entries by about `gain`."""
-    return (random.standard_normal((rows, columns)) * gain / columns**0.5).astype(np.float32)
+    return np.asarray(random.standard_normal((rows, columns)) * gain / columns**0.5, np.float32)
 
 
 def attention_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, int]]:

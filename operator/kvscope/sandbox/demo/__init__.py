@@ -1,0 +1,1 @@
+"""`kvscope demo`: seven scenes on a real API server, real vLLM and a real model."""
