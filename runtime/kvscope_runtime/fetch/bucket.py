@@ -97,6 +97,11 @@ class BucketReader:
         metadata, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code")
         if file and code == "InvalidRange":
             return mismatch(file, f"is shorter than {file.size} bytes")
+        if file and file.ref.startswith(VERSION_REF) and code == "AccessDenied":
+            return SourceError(
+                "AccessDenied",
+                f"reading {self.subject}{file.path} by version needs s3:GetObjectVersion; allow it",
+            )
         statuses = {"SlowDown": 429, "ExpiredToken": 403, "InvalidToken": 403}
         return errors.status_error(
             statuses.get(code, metadata.get("HTTPStatusCode", 500)),

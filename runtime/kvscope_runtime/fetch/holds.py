@@ -23,6 +23,7 @@ class Holds:
 
     def __init__(self, folder: Path, holder: str) -> None:
         self._folder = folder
+        self._clock = folder / "clock"
         self._own = folder / f"holder-{quote(holder, safe='')}" / secrets.token_hex(8)
 
     def write(self, digests: Iterable[str]) -> None:
@@ -30,7 +31,9 @@ class Holds:
 
     def sweep(self, *, keep_idle: bool) -> set[str]:
         """Deletes the holds that no longer count, and returns the digests of the others."""
-        now = self._own.stat().st_mtime  # The file server's clock, which stamped the others too.
+        self._folder.mkdir(exist_ok=True)
+        self._clock.touch()
+        now = self._clock.stat().st_mtime  # The file server's time, which stamped the holds too.
         held: set[str] = set()
         for holder in self._folder.glob("holder-*"):
             ages = {hold: now - hold.stat().st_mtime for hold in holder.glob("[!.]*")}

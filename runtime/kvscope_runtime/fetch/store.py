@@ -44,13 +44,14 @@ class Store:
     def hold(self, digests: Collection[str]) -> None:
         """Replaces what this process holds."""
         self._held = digests
+        (self.root / "trash").mkdir(parents=True, exist_ok=True)  # Now, so that a full disk can be pruned.
         with locked(self.root / "locks" / "holds"):
             self._holds.write(digests)
 
     def prune(self, *, keep_idle: bool = True) -> None:
         with locked(self.root / "locks" / "holds"):
-            self._holds.write(self._held)
-            held = {artifact_dir(self.root, digest).name for digest in self._holds.sweep(keep_idle=keep_idle)}
+            digests = {*self._held, *self._holds.sweep(keep_idle=keep_idle)}
+            held = {artifact_dir(self.root, digest).name for digest in digests}
             for folder in [*self.root.glob("artifacts/*"), *self.root.glob("partial/*")]:
                 if folder.name not in held:
                     self._discard(folder)
@@ -86,6 +87,10 @@ class Store:
             self._make_room(sum(file.size - _size(partial / file.path) for file in files))
             self._download(download, partial, stop)
             _remove_strangers(partial, files)
+            if any(_size(partial / file.path) != file.size for file in files):
+                raise SourceError(
+                    "StoreUnusable", "files vanished during the download; see what else deletes in the store"
+                )
             final.parent.mkdir(exist_ok=True)
             partial.rename(final)
 

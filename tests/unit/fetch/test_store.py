@@ -85,6 +85,18 @@ def test_whatever_an_earlier_run_left_the_result_is_right(hub, model, tmp_path, 
     assert fetched(tmp_path, model.artifact) == MODEL
 
 
+def test_a_download_whose_folder_was_deleted_under_it_is_not_published(hub, model, tmp_path):
+    def delete_config(reply):
+        eventually(lambda: [*tmp_path.glob(f"files/{hashlib.sha256(MODEL['config.json']).hexdigest()}")])
+        next(tmp_path.glob("partial/*/config.json")).unlink()
+        return reply
+
+    serve_weights(hub, delete_config)
+    with fails("StoreUnusable", "vanished"):
+        fetched(tmp_path, model.artifact)
+    assert not artifact_dir(tmp_path, model.artifact.digest).exists()
+
+
 def test_a_new_pod_on_stored_content_reads_no_weights(hub, model, tmp_path, monkeypatch):
     hold_and_fill(Store(tmp_path, holder="chat-1"), model)
     hub.requests.clear()
@@ -147,13 +159,13 @@ def test_pruning_spares_other_holders_until_they_are_gone(hub, model, tmp_path):
     hold_and_fill(Store(tmp_path, holder="other/1"), theirs)
     ours = hold_and_fill(Store(tmp_path, holder="chat-1"), model)
     age_holds(tmp_path, holds.IDLE_FOR - 600)
-    ours.prune()
+    hold_and_fill(ours, model).prune()
     assert ours.has(theirs.artifact.digest)
     age_holds(tmp_path, 1200)
-    ours.prune()
+    hold_and_fill(ours, model).prune()
     assert not ours.has(theirs.artifact.digest)
     assert stored(tmp_path, model.artifact) == MODEL
-    assert len(list(tmp_path.glob("holds/*"))) == 1
+    assert len(list(tmp_path.glob("holds/*/*"))) == 1
 
 
 def test_a_pod_of_the_same_version_keeps_its_adapter_while_it_lives(hub, model, tmp_path):
@@ -163,7 +175,7 @@ def test_a_pod_of_the_same_version_keeps_its_adapter_while_it_lives(hub, model, 
     ahead.prune()
     assert ahead.has(old.artifact.digest)
     age_holds(tmp_path, holds.FRESH_FOR + 60)
-    ahead.prune()
+    hold_and_fill(ahead, model).prune()
     assert not ahead.has(old.artifact.digest)
 
 
