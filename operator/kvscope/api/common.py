@@ -1,0 +1,133 @@
+"""References, selectors, status conventions and the base of the five kinds."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
+
+from kvscope.api import names
+from kvscope.api.base import ApiModel, Name, Rule, Text
+
+
+class Reference(ApiModel):
+    name: Name
+    """The name of an object in the same Kubernetes namespace."""
+
+
+class KeyReference(Reference):
+    key: Text
+    """The entry to read."""
+
+
+class Requirement(ApiModel):
+    key: Text
+    """The label's name."""
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    """How the label relates to `values`."""
+    values: tuple[str, ...] = ()
+    """Required for In and NotIn; refused otherwise."""
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        if self.operator in ("Exists", "DoesNotExist"):
+            return (self.key in labels) == (self.operator == "Exists")
+        return (labels.get(self.key) in self.values) == (self.operator == "In")
+
+
+_VALUES_FIT = Rule(
+    "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
+    lambda r: (r.operator in ("In", "NotIn")) == bool(r.values),
+    "In and NotIn need values; Exists and DoesNotExist take none",
+)
+
+
+class Selector(ApiModel):
+    match_labels: dict[str, str] = {}
+    """Labels that a Tenant must carry."""
+    match_expressions: tuple[Annotated[Requirement, _VALUES_FIT], ...] = Field((), max_length=32)
+    """Requirements that a Tenant's labels must all meet."""
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            requirement.matches(labels) for requirement in self.match_expressions
+        )
+
+
+class Condition(ApiModel):
+    type: str
+    """Ready, Reconciling, Stalled, or a warning that is present only while it is true."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, as one word."""
+    message: str
+    """The cause and the remedy."""
+    last_transition_time: str
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation that this condition describes."""
+
+
+class Status(ApiModel):
+    observed_generation: int = -1
+    """The generation that this status describes; -1 until the operator has seen the object."""
+    conditions: tuple[Condition, ...] = ()
+    """Ready, and Reconciling or Stalled while Ready is False."""
+    last_handled_reconcile: str | None = None
+    """The `kvscope.dev/reconcile` annotation that was last acted on."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+
+class Enforcement(ApiModel):
+    digest: str
+    """An opaque name for what the pods confirmed."""
+    at: str
+    """When the last pod confirmed it."""
+
+
+class Metadata(ApiModel):
+    name: str
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+    creation_timestamp: str = ""
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Column(NamedTuple):
+    name: str
+    path: str
+    type: str = "string"
+    wide: bool = False
+
+
+class Resource(ApiModel):
+    plural: ClassVar[str]
+    short_name: ClassVar[str]
+    columns: ClassVar[tuple[Column, ...]]
+    name_rule: ClassVar[Rule | None] = None
+    subresources: ClassVar[dict[str, Any]] = {}
+
+    metadata: Metadata
+    status: Status = Status()
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def uid(self) -> str:
+        return self.metadata.uid
+
+    def annotation(self, key: str) -> str | None:
+        return self.metadata.annotations.get(key)
+
+    def reference(self) -> dict[str, str]:
+        return {"apiVersion": names.API_VERSION, "kind": self.kind, "name": self.name, "uid": self.uid}

@@ -1,0 +1,136 @@
+"""A CacheNamespace's `engine`: the vLLM image and how it is configured."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from kvscope.api import engine_options as options
+from kvscope.api.base import ApiModel, Free, Rule, matching
+from kvscope.api.common import Reference
+
+_FLAG = "^--[A-Za-z0-9_-]+"
+
+Image = Annotated[
+    str,
+    Field(max_length=512),
+    matching(
+        r"[A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?",
+        "must be an image reference, such as registry.example.com/vllm-openai:v0.35.0",
+    ),
+]
+Word = Annotated[str, Field(max_length=64, pattern=r"^[a-z0-9][-a-z0-9_]*$")]
+
+
+def flag_name(arg: str) -> str | None:
+    """The flag that vLLM would set: it reads `_` as `-`, and `--a.b=1` as a part of `--a`."""
+    found = re.match(_FLAG, arg)
+    return found[0][2:].replace("_", "-") if found else None
+
+
+def _refusals(table: dict[str, str]) -> dict[str, list[str]]:
+    return {
+        reason: [name for name in table if table[name] == reason] for reason in dict.fromkeys(table.values())
+    }
+
+
+def _refuses_flags(reason: str, flags: list[str]) -> Rule:
+    return Rule(
+        f"!(self.find('{_FLAG}').replace('_', '-') in {[f'--{flag}' for flag in flags]})",
+        lambda arg: flag_name(arg) not in flags,
+        f"remove this flag: it {reason}",
+    )
+
+
+def _refuses_variables(reason: str, names: list[str]) -> Rule:
+    return Rule(f"!(self in {names})", lambda name: name not in names, f"remove this variable: it {reason}")
+
+
+_ARG_RULES = (
+    Rule(
+        "!self.matches(r'^(-[A-Za-z]|--[^=]*\\s|--([^A-Za-z]|$))')",
+        lambda arg: not re.match(r"-[A-Za-z]|--[^=]*\s|--([^A-Za-z]|$)", arg),
+        "write a flag in its long form, as --flag=value or as two items",
+    ),
+    *(_refuses_flags(*item) for item in _refusals(options.REFUSED_FLAGS).items()),
+)
+_VARIABLE_RULES = (
+    Rule(
+        "!self.startsWith('KVSCOPE_')",
+        lambda name: not name.startswith("KVSCOPE_"),
+        "remove this variable: names that start with KVSCOPE_ are set by kvscope",
+    ),
+    *(_refuses_variables(*item) for item in _refusals(options.REFUSED_VARIABLES).items()),
+)
+Arg = Annotated[str, Field(max_length=4096), *_ARG_RULES]
+VariableName = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$"), *_VARIABLE_RULES]
+
+
+class Variable(ApiModel):
+    name: VariableName
+    """The variable's name."""
+    value: str | None = None
+    """Its value."""
+    value_from: Free | None = None
+    """As in a container; only for a variable that is known to be harmless."""
+
+
+_SEEN = Rule(
+    f"!has(self.valueFrom) || {options.HARMLESS_VARIABLE_CEL}",
+    lambda v: v.value_from is None or options.is_harmless_variable(v.name),
+    "valueFrom could change the computation unseen; give this variable a literal value",
+)
+_ONE_VALUE = Rule(
+    "!(has(self.value) && has(self.valueFrom))",
+    lambda v: v.value is None or v.value_from is None,
+    "set value or valueFrom, not both",
+)
+_STARTS_WITH_FLAG = Rule(
+    "size(self) == 0 || self[0].startsWith('--')",
+    lambda args: not args or args[0].startswith("--"),
+    "the first item must be a --flag; the model comes from modelRef",
+)
+_DISTINCT = Rule(
+    "self.all(a, self.exists_one(b, a.name == b.name))",
+    lambda env: len({variable.name for variable in env}) == len(env),
+    "each variable may be given once",
+)
+
+
+class EngineSpec(ApiModel):
+    image: Image | None = None
+    """A vLLM image, 0.32 to 0.35. A tag is followed; the operator's default is kept until the next roll."""
+    cert_secret_ref: Reference | None = None
+    """A Secret whose `ca.crt` holds the certificates to trust when resolving the image's tag."""
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
+    """The type of weights and activations."""
+    kv_cache_dtype: Word = "auto"
+    """The type of cached state, such as `fp8`."""
+    quantization: Word | None = None
+    """The quantization method; the model's own by default."""
+    block_size: int | None = Field(None, ge=1, le=8192)
+    """Tokens in a cache block; vLLM's choice by default."""
+    tensor_parallel_size: int = Field(1, ge=1, le=64)
+    """The GPUs over which one pod splits the model; request as many in `resources`."""
+    max_model_len: int | None = Field(None, ge=1, le=2**31 - 1)
+    """The longest sequence; the model's own by default."""
+    max_loras: int = Field(0, ge=0, le=1024)
+    """Adapters in one batch. Above zero, Adapters are served."""
+    max_cpu_loras: int | None = Field(None, ge=1, le=4096)
+    """Adapters kept in host memory; `maxLoras` by default."""
+    max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] = 16
+    """The highest rank that an adapter may have."""
+    args: Annotated[tuple[Arg, ...], Field(max_length=128), _STARTS_WITH_FLAG] = ()
+    """More vLLM flags. All but those known to be harmless are part of the identity."""
+    env: Annotated[tuple[Annotated[Variable, _SEEN, _ONE_VALUE], ...], Field(max_length=64), _DISTINCT] = ()
+    """More variables. All but those known to be harmless are part of the identity."""
+
+
+Engine = Annotated[
+    EngineSpec,
+    Rule(
+        "!has(self.maxCpuLoras) || (self.maxLoras > 0 && self.maxCpuLoras >= self.maxLoras)",
+        lambda e: e.max_cpu_loras is None or 0 < e.max_loras <= e.max_cpu_loras,
+        "maxCpuLoras needs maxLoras, and must not be below it",
+    ),
+]

@@ -1,0 +1,26 @@
+"""The labels and annotations that users and the operator share."""
+
+GROUP = "kvscope.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+# Set by users.
+WATCH = f"{GROUP}/watch"
+RECONCILE = f"{GROUP}/reconcile"
+ROTATE = f"{GROUP}/rotate"
+APPROVE = f"{GROUP}/approve"
+
+# Set by the operator, on what it creates.
+MANAGED_BY = "app.kubernetes.io/managed-by"
+MANAGER = "kvscope"
+CACHE_NAMESPACE = f"{GROUP}/cache-namespace"
+IDENTITY = f"{GROUP}/identity"
+SERVING = f"{GROUP}/serving"
+JOB = f"{GROUP}/job"
+ROLLOUT = f"{GROUP}/rollout"
+APPLIED = f"{GROUP}/applied"
+BUNDLE_SERIAL = f"{GROUP}/bundle-serial"
+
+# The values of `WATCH`. Only the first can be referenced, so no spec can name a bundle.
+WATCH_USER = "true"
+WATCH_BUNDLE = "bundle"

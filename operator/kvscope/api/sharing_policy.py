@@ -1,0 +1,132 @@
+"""The SharingPolicy kind."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from kvscope.api.base import ApiModel, Duration, Name, Period, Rule, count_or
+from kvscope.api.common import Column, Enforcement, Reference, Resource, Selector, Status
+from kvscope_runtime.contract.bundle import ScopeKind
+
+Amount = Annotated[
+    int | Annotated[str, Field(max_length=12)],
+    count_or(
+        r"[0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%",
+        "must be a share from 0% to 100%, or a number of tokens",
+    ),
+]
+
+
+def is_share(amount: int | str) -> bool:
+    return str(amount).endswith("%")
+
+
+def magnitude(amount: int | str) -> float:
+    return float(str(amount).removesuffix("%"))
+
+
+def _cel_magnitude(field: str) -> str:
+    return f"double(string({field}).replace('%', ''))"
+
+
+class Budget(ApiModel):
+    guaranteed: Amount | None = None
+    """What is never evicted for another's idle blocks: a share of the pool (`25%`) or tokens (`8192`)."""
+    limit: (
+        Annotated[
+            Amount,
+            Rule(
+                f"{_cel_magnitude('self')} > 0.0",
+                magnitude,
+                "must be above zero; to turn reuse off, set scope: None",
+            ),
+        ]
+        | None
+    ) = None
+    """The cap on running and idle blocks together. At it, requests wait, though one always runs."""
+    max_wait: Duration | None = None
+    """How long a request waits at the limit before it gets 429; without end by default."""
+
+
+_WITHIN_LIMIT = Rule(
+    "!has(self.guaranteed) || !has(self.limit) || "
+    "string(self.guaranteed).endsWith('%') != string(self.limit).endsWith('%') || "
+    f"{_cel_magnitude('self.guaranteed')} <= {_cel_magnitude('self.limit')}",
+    lambda b: (
+        b.guaranteed is None
+        or b.limit is None
+        or is_share(b.guaranteed) != is_share(b.limit)
+        or magnitude(b.guaranteed) <= magnitude(b.limit)
+    ),
+    "guaranteed must not exceed limit",
+)
+_WAITS_AT_LIMIT = Rule(
+    "!has(self.maxWait) || has(self.limit)",
+    lambda b: b.max_wait is None or b.limit is not None,
+    "maxWait needs a limit to wait at",
+)
+
+
+class SharingPolicySpec(ApiModel):
+    cache_namespace_ref: Reference
+    """The CacheNamespace to which this policy admits Tenants."""
+    tenants: tuple[Name, ...] = Field((), max_length=10000)
+    """Tenants by name, besides those that `tenantSelector` selects."""
+    tenant_selector: Selector | None = None
+    """Tenants by label; `{}` selects all."""
+    scope: ScopeKind = "Tenant"
+    """Who reuses whose state: each Tenant alone, the Group together, each Principal alone, or None."""
+    budget: Annotated[Budget, _WITHIN_LIMIT, _WAITS_AT_LIMIT] | None = None
+    """Applies on each pod to each Tenant, or to a Group as one."""
+    rotate_every: Period | None = None
+    """Retire each scope's state this often, also while the operator is down."""
+    priority: int = Field(0, ge=-1_000_000, le=1_000_000)
+    """The highest wins a Tenant. On a tie the narrowest scope applies, and Tenant at the widest."""
+
+
+_SELECTS = Rule(
+    "has(self.tenantSelector) || (has(self.tenants) && size(self.tenants) > 0)",
+    lambda s: s.tenant_selector is not None or s.tenants,
+    "set tenants or tenantSelector; tenantSelector: {} selects every Tenant",
+)
+
+
+class Conflict(ApiModel):
+    tenant: str
+    """The Tenant over which policies tie."""
+    policies: tuple[str, ...]
+    """The policies that tie."""
+    scope: str
+    """The scope that applies."""
+
+
+class SharingPolicyStatus(Status):
+    members: int = 0
+    """The Tenants that this policy governs."""
+    epoch: str | None = None
+    """Changes with each rotate request, and with each change of a Group's members."""
+    conflicts: tuple[Conflict, ...] = ()
+    """Ties with other policies; the first 20."""
+    last_handled_rotate: str | None = None
+    """The `kvscope.dev/rotate` annotation that was last acted on."""
+    enforced: Enforcement | None = None
+    """Present once every Ready pod enforces this policy with its present members."""
+
+
+class SharingPolicy(Resource):
+    """Admits Tenants to a CacheNamespace, and says who may reuse whose state and how much they may hold."""
+
+    plural = "sharingpolicies"
+    short_name = "kvsp"
+    columns = (
+        Column("Cache", ".spec.cacheNamespaceRef.name"),
+        Column("Scope", ".spec.scope"),
+        Column("Members", ".status.members", "integer"),
+        Column("Epoch", ".status.epoch"),
+        Column("Priority", ".spec.priority", "integer", wide=True),
+    )
+
+    spec: Annotated[SharingPolicySpec, _SELECTS]
+    """Who is admitted, and on what terms."""
+    status: SharingPolicyStatus = SharingPolicyStatus()
+    """What is in force."""
