@@ -1,0 +1,58 @@
+"""Plans one Kubernetes namespace, which is as far as references reach. Start reading here."""
+
+from dataclasses import dataclass, field
+
+from kvscope.api.common import Resource, Status
+from kvscope.plan.access_status import access_statuses
+from kvscope.plan.adapter_status import adapter_status
+from kvscope.plan.cache_status import cache_status
+from kvscope.plan.credentials import Directory, read_directory
+from kvscope.plan.fleet import Fleet
+from kvscope.plan.pins import model_status
+from kvscope.plan.serving import Serving, plan_serving
+from kvscope.plan.verdicts import stalled, summarise
+from kvscope.plan.world import Unreadable, World
+
+
+@dataclass
+class Plan:
+    world: World
+    directory: Directory
+    servings: dict[str, Serving] = field(default_factory=dict)
+    """By the name of the CacheNamespace."""
+    errors: dict[str, Exception] = field(default_factory=dict)
+    """CacheNamespaces whose planning met a bug, which must not hold up the others."""
+
+    def statuses(self) -> list[tuple[Resource, Status]]:
+        """Those that change. They are worked out on demand, so that bundles need not wait for them."""
+        world, servings = self.world, self.servings
+        statuses: list[tuple[Resource, Status | None]] = [
+            *((model, model_status(model, world)) for model in world.models.values()),
+            *((a, adapter_status(a, servings.values(), world)) for a in world.adapters.values()),
+            *((s.cache, cache_status(s, world, self.directory)) for s in servings.values()),
+        ]
+        statuses += [(broken.resource, _unreadable_status(broken, world)) for broken in world.unreadable]
+        # Nothing can be called confirmed while a CacheNamespace is unaccounted for.
+        if not self.errors and not any(
+            broken.resource.kind == "CacheNamespace" for broken in world.unreadable
+        ):
+            statuses += access_statuses(servings, world, self.directory)
+        return [(resource, status) for resource, status in statuses if status and status != resource.status]
+
+
+def plan_namespace(world: World) -> Plan:
+    fleets = {name: Fleet(cache, world) for name, cache in world.caches.items()}
+    stored = (fleet.newest.bundle for fleet in fleets.values() if fleet.newest)
+    key_sets = {name: keys for bundle in stored for name, keys in bundle.key_sets.items()}
+    plan = Plan(world, read_directory(world, last_key_sets=key_sets))
+    for name, cache in world.caches.items():
+        try:
+            plan.servings[name] = plan_serving(cache, world, fleets[name], plan.directory)
+        except Exception as error:
+            plan.errors[name] = error
+    return plan
+
+
+def _unreadable_status(broken: Unreadable, world: World) -> Status:
+    message = f"this release cannot read {broken.error}; fix the field, or install the CRDs of this release"
+    return Status(**summarise(broken.resource, stalled("InvalidSpec", message), now=world.now))
