@@ -1,0 +1,117 @@
+"""Calls each pod to learn which bundle it enforces, and hurries a new one along."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import aiohttp
+from yarl import URL
+
+from kvscope.api import names
+from kvscope.controllers import metrics
+from kvscope.controllers.kube import ApiError, Kube
+from kvscope.plan.world import Contact
+from kvscope.plan.writes import Expectation
+from kvscope_runtime.contract.pod import ADMIN_PORT, STATUS_PATH, PodReport
+
+_AT_REST, _WHILE_BUSY = 5.0, 0.5
+_FIRST_NUDGE, _LAST_NUDGE = 0.3, 30.0
+
+
+@dataclass
+class _Watch:
+    expected: Expectation
+    task: asyncio.Task[None] | None = None
+    behind_since: float | None = None
+
+
+class Confirmer:
+    def __init__(
+        self, kube: Kube, http: aiohttp.ClientSession, namespace: str, *, wake: Callable[[], None]
+    ) -> None:
+        self._kube = kube
+        self._http = http
+        self._namespace = namespace
+        self._wake = wake
+        self._watches: dict[str, _Watch] = {}
+        self.contacts: dict[str, Contact] = {}
+
+    def expect(self, expectations: Mapping[str, Expectation]) -> None:
+        for uid, watch in list(self._watches.items()):
+            if expectations.get(uid) != watch.expected and watch.task:
+                watch.task.cancel()
+                watch.task = None
+            if uid not in expectations:
+                del self._watches[uid]
+                self.contacts.pop(uid, None)
+        for uid, expected in expectations.items():
+            watch = self._watches.setdefault(uid, _Watch(expected))
+            if watch.task is None:
+                watch.expected = expected
+                watch.task = asyncio.create_task(self._follow(uid, watch))
+
+    async def _follow(self, uid: str, watch: _Watch) -> None:
+        expected = watch.expected
+        pause, next_nudge = _FIRST_NUDGE, 0.0
+        while True:
+            started, before = time.monotonic(), self.contacts.get(uid)
+            report = before.report if before else None
+            # A pod that has not started has nothing to refresh, and one that was never called may be current.
+            behind = report.serial != expected.serial if report else bool(before and expected.ready)
+            if behind:
+                watch.behind_since = watch.behind_since or started
+                if started >= next_nudge:
+                    await self._nudge(uid, expected)
+                    next_nudge, pause = time.monotonic() + pause, min(pause * 2, _LAST_NUDGE)
+            wait = min(max(next_nudge - time.monotonic(), 0.0), 1.0) if behind else 0.0
+            contact = self._judge(watch, await self._call(expected, wait=wait, last=report), last=report)
+            if contact != before:
+                self.contacts[uid] = contact
+                self._wake()
+            await asyncio.sleep(_period(expected, contact) - (time.monotonic() - started))
+
+    def _judge(self, watch: _Watch, contact: Contact, *, last: PodReport | None) -> Contact:
+        now, report = time.monotonic(), contact.report
+        if watch.behind_since and report and report.serial == watch.expected.serial:
+            metrics.CONFIRM_SECONDS.observe(now - watch.behind_since)
+            watch.behind_since = None
+        elif watch.behind_since and report and last and report.serial > last.serial:
+            # It keeps up, but the policy changes faster still.
+            watch.behind_since = now
+        return replace(contact, overdue=now - (watch.behind_since or now) > watch.expected.timeout)
+
+    async def _call(self, expected: Expectation, *, wait: float, last: PodReport | None) -> Contact:
+        query = {"serial": str(expected.serial), "wait": f"{wait:.2f}"}
+        try:
+            async with self._http.get(
+                URL.build(scheme="http", host=expected.ip, port=ADMIN_PORT, path=STATUS_PATH, query=query),
+                headers={"Authorization": f"Bearer {expected.token}"},
+                timeout=aiohttp.ClientTimeout(total=wait + 5),
+                allow_redirects=False,
+            ) as response:
+                if response.status != 200:
+                    return Contact(last, f"its admin port answered {response.status}")
+                return Contact(PodReport.model_validate_json(await response.read()))
+        except (aiohttp.ClientError, OSError, ValueError):
+            return Contact(last, f"the operator gets no report from port {ADMIN_PORT}; check NetworkPolicies")
+
+    async def _nudge(self, uid: str, expected: Expectation) -> None:
+        """The kubelet refreshes a Secret volume about once a minute, but at once when the pod changes.
+
+        It may see the pod's change before the Secret's, so this is repeated, each time with a new value.
+        """
+        metadata = {"uid": uid, "annotations": {names.BUNDLE_SERIAL: f"{expected.serial}@{time.time():.3f}"}}
+        with contextlib.suppress(ApiError):
+            await self._kube.patch("Pod", self._namespace, expected.name, {"metadata": metadata})
+
+
+def _period(expected: Expectation, contact: Contact) -> float:
+    report = contact.report
+    if report is None:
+        return _WHILE_BUSY * 2
+    if report.serial != expected.serial:
+        return _WHILE_BUSY if contact.overdue else 0.1
+    work = (*report.adapters.values(), *report.public_prefixes.values())
+    return _WHILE_BUSY if any(progress.state == "pending" for progress in work) else _AT_REST

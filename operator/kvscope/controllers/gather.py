@@ -1,0 +1,178 @@
+"""Reads a Kubernetes namespace.
+
+Watch events only say which collection to list again. Their content is never used: after a gap in a watch,
+a store built from events still holds what was deleted meanwhile, and that could be a revoked Tenant.
+"""
+
+import asyncio
+import base64
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from kvscope.api import names
+from kvscope.api.common import Metadata, Resource, Status
+from kvscope.api.kinds import KINDS
+from kvscope.controllers.kube import Kube
+from kvscope.plan import bundles
+from kvscope.plan.stored import Record
+from kvscope.plan.world import Child, Manifest, Unreadable, World
+
+
+class Collection(NamedTuple):
+    kind: str
+    selector: str = ""
+
+
+SECRETS = Collection("Secret", f"{names.WATCH}={names.WATCH_USER}")
+CONFIG_MAPS = Collection("ConfigMap", f"{names.WATCH}={names.WATCH_USER}")
+BUNDLES = Collection("Secret", f"{names.WATCH}={names.WATCH_BUNDLE}")
+CHILDREN = (
+    BUNDLES,
+    *(
+        Collection(kind, f"{names.MANAGED_BY}={names.MANAGER}")
+        for kind in ("ControllerRevision", "Deployment", "Service", "PodDisruptionBudget", "Job", "Pod")
+    ),
+)
+COLLECTIONS = (*map(Collection, KINDS), SECRETS, CONFIG_MAPS, *CHILDREN)
+
+
+class _Entry(NamedTuple):
+    resource_version: str
+    signature: int
+    value: Any
+
+
+@dataclass
+class _Listing:
+    started: float = 0.0
+    entries: dict[str, _Entry] = field(default_factory=dict)
+
+
+def signature(manifest: Mapping[str, Any]) -> int:
+    """Changes with anything that a plan reads. The five kinds' statuses are the operator's own writes."""
+    metadata = manifest["metadata"]
+    if manifest["kind"] not in KINDS:
+        return hash(metadata["resourceVersion"])
+    marks = [tuple(sorted(metadata.get(key, {}).items())) for key in ("labels", "annotations")]
+    return hash((metadata["uid"], metadata["generation"], metadata.get("deletionTimestamp"), *marks))
+
+
+class Snapshot:
+    def __init__(self, kube: Kube, namespace: str) -> None:
+        self._kube = kube
+        self._namespace = namespace
+        self._listings = {collection: _Listing() for collection in COLLECTIONS}
+        self._stale = set(COLLECTIONS)
+
+    def invalidate(self, *collections: Collection) -> None:
+        self._stale.update(collections)
+
+    def holds(self, collection: Collection, manifest: Mapping[str, Any]) -> bool:
+        entry = self._listings[collection].entries.get(manifest["metadata"]["name"])
+        return entry is not None and entry.signature == signature(manifest)
+
+    async def refresh(self) -> dict[Collection, float]:
+        """Gives the collections that had changed, each with the time at which it was listed before."""
+        stale, self._stale = list(self._stale), set()
+        try:
+            listings = await asyncio.gather(*map(self._list, stale))
+        except BaseException:
+            self._stale.update(stale)
+            raise
+        changed = {}
+        for collection, listing in zip(stale, listings, strict=True):
+            before = self._listings[collection]
+            if before.started and _signatures(before) != _signatures(listing):
+                changed[collection] = before.started
+            self._listings[collection] = listing
+        return changed
+
+    def fill(self, world: World, *, latest: Callable[[Resource, float], Resource] = lambda r, _: r) -> None:
+        """`latest` adds the status that was written since a resource was listed."""
+        targets: dict[str, dict[str, Any]] = {
+            "Model": world.models,
+            "Adapter": world.adapters,
+            "Tenant": world.tenants,
+            "SharingPolicy": world.policies,
+            "CacheNamespace": world.caches,
+        }
+        for kind, target in targets.items():
+            listing = self._listings[Collection(kind)]
+            for name, value in self._values(Collection(kind)):
+                if isinstance(value, Unreadable):
+                    world.unreadable.append(replace(value, resource=latest(value.resource, listing.started)))
+                # What is being deleted grants nothing. A CacheNamespace may still have pods to tell.
+                elif kind == "CacheNamespace" or not value.metadata.deletion_timestamp:
+                    target[name] = latest(value, listing.started)
+        world.secrets = {name: data for name, data in self._values(SECRETS) if data is not None}
+        world.config_maps = {name: data for name, data in self._values(CONFIG_MAPS) if data is not None}
+        children = defaultdict(list)
+        for collection in CHILDREN:
+            for _, child in self._values(collection):
+                children[child.label(names.CACHE_NAMESPACE) or child.label(names.JOB)].append(child)
+        world.children = dict(children)
+
+    def _values(self, collection: Collection) -> Iterator[tuple[str, Any]]:
+        return ((name, entry.value) for name, entry in self._listings[collection].entries.items())
+
+    async def _list(self, collection: Collection) -> _Listing:
+        known = self._listings[collection].entries
+        listing = _Listing(time.monotonic())
+        async for manifest in self._kube.list(collection.kind, self._namespace, selector=collection.selector):
+            name, version = manifest["metadata"]["name"], manifest["metadata"]["resourceVersion"]
+            entry = known.get(name)
+            if entry is None or entry.resource_version != version:
+                entry = _Entry(version, signature(manifest), _decode(collection, manifest))
+            listing.entries[name] = entry
+        return listing
+
+
+def _signatures(listing: _Listing) -> set[int]:
+    return {entry.signature for entry in listing.entries.values()}
+
+
+def _decode(collection: Collection, manifest: Manifest) -> Any:
+    if collection.kind in KINDS:
+        return decode_resource(manifest)
+    if collection in (SECRETS, CONFIG_MAPS):
+        return None if "deletionTimestamp" in manifest["metadata"] else decode_entries(manifest)
+    return decode_child(manifest)
+
+
+def decode_resource(manifest: Manifest) -> Resource | Unreadable:
+    try:
+        return KINDS[manifest["kind"]].model_validate(manifest)
+    except ValidationError as error:
+        first = error.errors()[0]
+        shell = KINDS[manifest["kind"]].model_construct(
+            metadata=Metadata.model_validate(manifest["metadata"]),
+            status=Status.model_validate(manifest.get("status", {})),
+        )
+        return Unreadable(
+            shell, manifest.get("spec", {}), f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        )
+
+
+def decode_entries(manifest: Manifest) -> dict[str, bytes]:
+    """The entries of a Secret or ConfigMap."""
+    encoded, plain = ("data", "stringData") if manifest["kind"] == "Secret" else ("binaryData", "data")
+    entries = {key: base64.b64decode(value) for key, value in (manifest.get(encoded) or {}).items()}
+    return entries | {key: value.encode() for key, value in (manifest.get(plain) or {}).items()}
+
+
+def decode_child(manifest: Manifest) -> Child:
+    """What cannot be decoded stays a bare child: a bundle is then written anew, a record reported."""
+    try:
+        if manifest["kind"] == "ControllerRevision":
+            return Child(manifest, record=Record.model_validate(manifest.pop("data")))
+        if manifest["kind"] == "Secret":
+            return Child(manifest, bundles=bundles.unpack(manifest.pop("data")))
+    except (KeyError, ValueError, OSError, EOFError, zlib.error):
+        pass
+    return Child(manifest)

@@ -1,0 +1,57 @@
+"""Keeps asking the questions of the last plan, each in its own task, so a hanging source delays no other."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from kvscope.controllers import metrics
+from kvscope.plan.lookups import Answer, Lookup
+from kvscope.plan.verdicts import stalled, waiting
+from kvscope.sources.protocol import SourceError
+
+logger = logging.getLogger(__name__)
+
+Resolve = Callable[[Lookup, Any], Awaitable[Any]]
+"""Given a lookup and its last value."""
+
+
+class Poller:
+    def __init__(self, resolve: Resolve, *, wake: Callable[[], None]) -> None:
+        self._resolve = resolve
+        self._wake = wake
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self.answers: dict[str, Answer] = {}
+
+    def keep(self, lookups: Mapping[str, Lookup]) -> None:
+        for key in self._tasks.keys() - lookups.keys():
+            self._tasks.pop(key).cancel()
+            self.answers.pop(key, None)
+        for key in lookups.keys() - self._tasks.keys():
+            self._tasks[key] = asyncio.create_task(self._poll(key, lookups[key]))
+
+    async def _poll(self, key: str, lookup: Lookup) -> None:
+        value, failures = None, 0
+        while True:
+            failure, retry_after = None, None
+            try:
+                value = await self._resolve(lookup, value)
+            except SourceError as error:
+                failure = (stalled if error.stalled else waiting)(error.reason, error.message)
+                retry_after = error.retry_after
+            except Exception:
+                logger.exception("a lookup failed")
+                failure = waiting("InternalError", "the operator met an error; its log has the details")
+            failures = failures + 1 if failure else 0
+            metrics.LOOKUPS.labels(type(lookup).__name__, "failure" if failure else "success").inc()
+            if self.answers.get(key) != (answer := Answer(value, failure)):
+                self.answers[key] = answer
+                self._wake()
+            await asyncio.sleep(delay(lookup.interval, failures=failures, retry_after=retry_after))
+
+
+def delay(interval: float, *, failures: int, retry_after: float | None) -> float:
+    """Jittered, so that objects applied together do not poll together, and never before the source asked."""
+    base = min(interval, 2.0 ** min(failures, 20)) if failures else interval
+    return max(base * random.uniform(0.9, 1.1), min(retry_after or 0.0, 3600.0))

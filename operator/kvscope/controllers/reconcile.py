@@ -1,0 +1,151 @@
+"""The loop of one Kubernetes namespace: gather, plan, apply, report."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import aiohttp
+
+from kvscope.api.common import Resource
+from kvscope.controllers import metrics
+from kvscope.controllers.apply import target_of, write_all
+from kvscope.controllers.confirm import Confirmer
+from kvscope.controllers.gather import CHILDREN, COLLECTIONS, Collection, Snapshot
+from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.polling import Poller
+from kvscope.controllers.reporting import Reporter
+from kvscope.controllers.resolvers import Resolvers
+from kvscope.controllers.root_key import RootKey
+from kvscope.controllers.settings import Settings
+from kvscope.controllers.watches import WatchHealth
+from kvscope.plan.namespace import Plan, plan_namespace
+from kvscope.plan.verdicts import Verdict
+from kvscope.plan.world import Defaults, World
+from kvscope.plan.writes import Write
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_RETRY = 15.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all namespaces share."""
+
+    kube: Kube
+    http: aiohttp.ClientSession
+    settings: Settings
+    root_key: RootKey
+    resolvers: Resolvers
+    watch_health: WatchHealth
+
+
+class Reconciler:
+    def __init__(self, context: Context, namespace: str) -> None:
+        self._context = context
+        self._namespace = namespace
+        self._woken = asyncio.Event()
+        self._snapshot = Snapshot(context.kube, namespace)
+        self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
+        self._confirmer = Confirmer(context.kube, context.http, namespace, wake=self.wake)
+        self._reporter = Reporter(context.kube, wake=self.wake)
+        self._failures: dict[str, Verdict] = {}
+        self.resources: list[Resource] = []
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def notify(self, collection: Collection, manifest: Mapping[str, Any], *, gone: bool) -> None:
+        if gone or not self._snapshot.holds(collection, manifest):
+            self._snapshot.invalidate(collection)
+            self.wake()
+
+    async def run(self) -> None:
+        """Returns once the namespace holds none of the five kinds."""
+        interval = self._context.settings.resync_seconds
+        resync, retry = time.monotonic() + interval, 0.0
+        try:
+            while True:
+                if time.monotonic() >= resync:
+                    self._snapshot.invalidate(*COLLECTIONS)
+                    resync = time.monotonic() + interval
+                self._woken.clear()
+                succeeded = await self._attempt()
+                if succeeded and not self.resources and not self._woken.is_set():
+                    return
+                retry = 0.0 if succeeded else min(retry * 2 or 0.25, _LONGEST_RETRY)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), retry or resync - time.monotonic())
+        finally:
+            self._poller.keep({})
+            self._confirmer.expect({})
+            self._reporter.close()
+
+    async def _attempt(self) -> bool:
+        try:
+            with metrics.RECONCILE_SECONDS.time():
+                return await self._reconcile()
+        except ApiError as error:
+            logger.warning("namespace %s could not be read: %s", self._namespace, error)
+        except Exception:
+            logger.exception("namespace %s could not be reconciled", self._namespace)
+        metrics.ERRORS.labels("reconcile").inc()
+        return False
+
+    async def _reconcile(self) -> bool:
+        world = await self._gather()
+        # In a thread, so that a namespace with thousands of Tenants does not stop the others' clocks.
+        plan = await asyncio.to_thread(plan_namespace, world)
+        failures = await self._apply(plan)
+        for resource, status in reversed(await asyncio.to_thread(plan.statuses)):
+            self._reporter.report(resource, status)
+        self._poller.keep(world.asked)
+        for name, error in plan.errors.items():
+            logger.error("CacheNamespace %s/%s could not be planned", self._namespace, name, exc_info=error)
+        if failures.keys() != self._failures.keys():
+            self.wake()
+        self._failures = failures
+        return not (failures or plan.errors)
+
+    async def _gather(self) -> World:
+        context = self._context
+        for collection, since in (await self._snapshot.refresh()).items():
+            context.watch_health.changed(collection, since=since)
+        world = World(
+            namespace=self._namespace,
+            now=time.time(),
+            defaults=Defaults(context.settings.engine_image, context.settings.runtime_image),
+            root_key=context.root_key.value,
+            draw=partial(secrets.token_hex, 8),
+            contacts=dict(self._confirmer.contacts),
+            failures=self._failures,
+            answers=dict(self._poller.answers),
+        )
+        self._snapshot.fill(world, latest=self._reporter.latest)
+        self.resources = world.resources()
+        self._reporter.keep({resource.uid for resource in self.resources})
+        return world
+
+    async def _apply(self, plan: Plan) -> dict[str, Verdict]:
+        """Policy first, for every CacheNamespace, and only then anything else."""
+        servings = list(plan.servings.values())
+        urgent = await asyncio.gather(*(self._write(s.policy_writes) for s in servings))
+        self._confirmer.expect({uid: e for s in servings for uid, e in s.expectations.items()})
+        rest = await asyncio.gather(*(self._write(s.writes) for s in servings))
+        outcomes = zip(servings, urgent, rest, strict=True)
+        return {s.cache.uid: failure for s, first, second in outcomes if (failure := first or second)}
+
+    async def _write(self, writes: list[Write]) -> Verdict | None:
+        if not writes:
+            return None
+        failure = await write_all(self._context.kube, writes)
+        # The next plan must see these writes, even before their watch events arrive.
+        kinds = {target_of(write)["kind"] for write in writes}
+        self._snapshot.invalidate(*(collection for collection in CHILDREN if collection.kind in kinds))
+        return failure

@@ -1,0 +1,118 @@
+"""Writes statuses in the background, newest first, so that thousands of them hold up no revocation."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from kvscope.api import names
+from kvscope.api.adapter import Adapter
+from kvscope.api.common import Resource, Status
+from kvscope.api.model import Model
+from kvscope.controllers import metrics
+from kvscope.controllers.apply import emit
+from kvscope.controllers.kube import ApiError, Kube
+from kvscope.plan.writes import Event
+
+logger = logging.getLogger(__name__)
+
+_WRITERS = 4
+
+
+@dataclass
+class _Note:
+    before: Resource
+    after: Resource
+    written: float | None = None
+
+
+class Reporter:
+    def __init__(self, kube: Kube, *, wake: Callable[[], None]) -> None:
+        self._kube = kube
+        self._wake = wake
+        self._known: dict[str, _Note] = {}
+        self._queue: dict[str, _Note] = {}
+        self._busy: set[str] = set()
+        self._writers: set[asyncio.Task[None]] = set()
+
+    def latest(self, resource: Resource, listed: float) -> Resource:
+        """The resource with the status that it has by now, or is about to have."""
+        note = self._known.get(resource.uid)
+        if note is None:
+            return resource
+        if note.written is not None and note.written < listed:
+            del self._known[resource.uid]
+            return resource
+        return resource.model_copy(update={"status": note.after.status})
+
+    def report(self, resource: Resource, status: Status) -> None:
+        queued = self._queue.pop(resource.uid, None)
+        note = _Note(queued.before if queued else resource, resource.model_copy(update={"status": status}))
+        self._queue[resource.uid] = note
+        if not _is_pin_holder(resource):
+            self._known[resource.uid] = note
+        if len(self._writers) < _WRITERS:
+            self._writers.add(asyncio.create_task(self._drain()))
+
+    def keep(self, uids: Collection[str]) -> None:
+        for notes in (self._known, self._queue):
+            for uid in notes.keys() - uids:
+                del notes[uid]
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.cancel()
+
+    async def _drain(self) -> None:
+        try:
+            while uid := next((uid for uid in reversed(self._queue) if uid not in self._busy), None):
+                self._busy.add(uid)
+                try:
+                    await self._write(self._queue.pop(uid))
+                finally:
+                    self._busy.discard(uid)
+        finally:
+            self._writers.discard(asyncio.current_task())
+
+    async def _write(self, note: _Note) -> None:
+        resource, known = note.after, self._known.get(note.after.uid)
+        # A plan that ran during the last write has not seen it.
+        before = known.after if known and known.written else note.before
+        if _is_pin_holder(resource) and before.status == resource.status:
+            return
+        metadata = {"name": resource.name, "namespace": resource.metadata.namespace, "uid": resource.uid}
+        manifest = {"apiVersion": names.API_VERSION, "kind": resource.kind, "metadata": metadata}
+        try:
+            await self._kube.apply(manifest | {"status": resource.status.dump()}, subresource="status")
+        except ApiError as error:
+            # Either means that the object is gone, or another of its name has taken its place.
+            if error.status not in (404, 409):
+                metrics.ERRORS.labels("status").inc()
+                logger.warning("the status of %s %s was not written: %s", resource.kind, resource.name, error)
+            await asyncio.sleep(1)
+            self._queue.setdefault(resource.uid, note)
+            self._wake()
+            return
+        note.written = time.monotonic()
+        if _is_pin_holder(resource):
+            self._known[resource.uid] = note
+            self._wake()
+        for event in _events(before, resource):
+            await emit(self._kube, event)
+
+
+def _is_pin_holder(resource: Resource) -> bool:
+    """Rolls follow these statuses, so a plan may see one only once it is stored."""
+    return isinstance(resource, Model | Adapter)
+
+
+def _events(before: Resource, after: Resource) -> Iterator[Event]:
+    old, new = before.status.condition("Stalled"), after.status.condition("Stalled")
+    if new and (old is None or old.reason != new.reason):
+        yield Event(after, new.reason, new.message, warning=True)
+    if isinstance(before, Model | Adapter) and isinstance(after, Model | Adapter):
+        last, pin = (getattr(resource.status, "resolved", None) for resource in (before, after))
+        if pin and (last is None or last.revision != pin.revision):
+            same = " (the same content)" if last and last.digest == pin.digest else ""
+            yield Event(after, "Resolved", f"resolved to {pin.revision}{same}")

@@ -1,0 +1,145 @@
+"""Starts the operator: wait to lead, then keep one reconciler for each namespace that needs one."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Coroutine, Iterator, Mapping
+from typing import Any
+
+import aiohttp
+import kopf
+from prometheus_client import REGISTRY
+
+from kvscope.api import names
+from kvscope.api.common import Resource
+from kvscope.api.kinds import KINDS
+from kvscope.controllers import metrics, server, watches
+from kvscope.controllers.gather import Collection
+from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.leader import Election
+from kvscope.controllers.reconcile import Context, Reconciler
+from kvscope.controllers.resolvers import Resolvers
+from kvscope.controllers.root_key import RootKey
+from kvscope.controllers.settings import Settings
+
+
+class CrdsMissing(Exception):
+    pass
+
+
+class Namespaces:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._closed = False
+
+    def notify(self, collection: Collection, manifest: Mapping[str, Any], gone: bool) -> None:
+        self._context.watch_health.heard(collection)
+        namespace = manifest["metadata"]["namespace"]
+        if namespace in self._running:
+            self._running[namespace][0].notify(collection, manifest, gone=gone)
+        elif collection.kind in KINDS and not self._closed:
+            reconciler = Reconciler(self._context, namespace)
+            self._running[namespace] = (reconciler, asyncio.create_task(self._run(namespace, reconciler)))
+
+    def wake_all(self) -> None:
+        for reconciler, _ in self._running.values():
+            reconciler.wake()
+
+    def resources(self) -> Iterator[Resource]:
+        return (resource for reconciler, _ in self._running.values() for resource in reconciler.resources)
+
+    async def close(self, **_: Any) -> None:
+        self._closed = True
+        tasks = [task for _, task in self._running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _run(self, namespace: str, reconciler: Reconciler) -> None:
+        try:
+            await reconciler.run()
+        finally:
+            del self._running[namespace]
+
+
+async def run(settings: Settings) -> None:
+    _configure_logging(settings)
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    health = watches.WatchHealth()
+    async with contextlib.AsyncExitStack() as stack:
+        kube = await Kube.connect()
+        stack.push_async_callback(kube.close)
+        await _require_crds(kube)
+        await stack.enter_async_context(server.serving(settings.http_address, health))
+        duties = []
+        if settings.leader_election:
+            election = Election(kube, settings.operator_namespace)
+            stack.push_async_callback(election.release)
+            await _first_of(election.acquire(), stop.wait())
+            if stop.is_set():
+                return
+            kube.may_write = election.is_leading
+            duties.append(election.hold)
+        metrics.LEADER.set(1)
+
+        root_key = RootKey(kube, settings.operator_namespace)
+        await root_key.load()
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+        namespaces = Namespaces(Context(kube, http, settings, root_key, Resolvers(kube, settings), health))
+        REGISTRY.register(metrics.ResourceCollector(namespaces.resources))
+        stack.push_async_callback(namespaces.close)
+        await _first_of(
+            *(duty() for duty in duties),
+            root_key.follow(namespaces.wake_all),
+            _watch(namespaces, settings, stop),
+        )
+
+
+async def _watch(namespaces: Namespaces, settings: Settings, stop: asyncio.Event) -> None:
+    registry, kopf_settings = watches.configure(namespaces.notify)
+    kopf.on.cleanup(id="close", registry=registry)(namespaces.close)
+    await kopf.operator(
+        registry=registry,
+        settings=kopf_settings,
+        standalone=True,
+        clusterwide=not settings.watch_namespaces,
+        namespaces=settings.watch_namespaces,
+        stop_flag=stop,
+    )
+
+
+async def _require_crds(kube: Kube) -> None:
+    """kopf looks for them only once, so starting without them would watch nothing for good."""
+    for _ in range(30):
+        try:
+            served = {r["kind"] for r in (await kube.json("GET", f"/apis/{names.API_VERSION}"))["resources"]}
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            served = set()
+        if served >= KINDS.keys():
+            return
+        await asyncio.sleep(1)
+    raise CrdsMissing("the kvscope CRDs are not installed; run: kubectl apply --server-side -f crds/")
+
+
+async def _first_of(*work: Coroutine[Any, Any, Any]) -> None:
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    done.pop().result()
+
+
+def _configure_logging(settings: Settings) -> None:
+    kopf.configure(log_format=kopf.LogFormat.JSON if settings.log_format == "json" else kopf.LogFormat.FULL)
+    # Libraries log request URLs and object bodies at lower levels, and those can hold credentials.
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("kvscope").setLevel(settings.log_level.upper())

@@ -1,0 +1,95 @@
+"""kopf's part: watches that wake a namespace, and a check that they are still alive.
+
+Only event handlers are used. kopf's other handlers put annotations and finalizers on users' objects.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import kopf
+
+from kvscope.api import names
+from kvscope.controllers.gather import BUNDLES, COLLECTIONS, SECRETS, Collection
+from kvscope.controllers.kube import RESOURCES, load_configuration
+
+_WATCH_SECONDS = 60
+
+Notify = Callable[[Collection, Mapping[str, Any], bool], None]
+"""Told a collection, an object in it, and whether the object is gone."""
+
+
+class WatchHealth:
+    """A watch is dead when a listing found a change that it never announced."""
+
+    def __init__(self, *, patience: float = 3 * _WATCH_SECONDS) -> None:
+        self._patience = patience
+        self._heard: dict[Collection, float] = {}
+        self._owed: dict[Collection, float] = {}
+
+    def heard(self, collection: Collection) -> None:
+        self._heard[collection] = time.monotonic()
+        self._owed.pop(collection, None)
+
+    def changed(self, collection: Collection, *, since: float) -> None:
+        if self._heard.get(collection, 0.0) < since:
+            self._owed.setdefault(collection, time.monotonic())
+
+    def dead(self) -> list[str]:
+        return sorted(c.kind for c, since in self._owed.items() if time.monotonic() - since > self._patience)
+
+
+def configure(notify: Notify) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Without this, kopf needs cluster-wide rights to watch namespaces and CRDs.
+    settings.scanning.disabled = True
+    # kopf removes its finalizer from every object that it sees, and other operators use the default name.
+    settings.persistence.finalizer = f"{names.GROUP}/unused"
+    settings.watching.server_timeout = _WATCH_SECONDS
+    settings.watching.client_timeout = _WATCH_SECONDS + 10
+    settings.watching.chunk_size = 500
+    settings.networking.connect_timeout = 10
+    settings.networking.request_timeout = 60
+    settings.queueing.idle_timeout = 0.5
+    kopf.on.login(registry=registry)(_login)
+
+    for collection in COLLECTIONS:
+        if collection == BUNDLES:
+            continue
+        version, plural = RESOURCES[collection.kind]
+        # kopf keeps one watch for a kind, so users' Secrets and bundles share it.
+        selector = f"{names.WATCH} in ({names.WATCH_USER},{names.WATCH_BUNDLE})"
+        if collection.selector:
+            settings.watching.label_selectors[version, plural] = (
+                selector if collection == SECRETS else collection.selector
+            )
+        kopf.on.event(version, plural, id=plural, registry=registry)(_handler(collection, notify))
+    return registry, settings
+
+
+async def _login(**_: Any) -> kopf.ConnectionInfo:
+    """kopf's own login prefers a pod's account to KUBECONFIG, and could watch another cluster than ours."""
+    configuration = await load_configuration()
+    bearer = (await configuration.auth_settings()).get("BearerToken")
+    return kopf.ConnectionInfo(
+        server=configuration.host,
+        ca_path=configuration.ssl_ca_cert,
+        insecure=not configuration.verify_ssl,
+        token=bearer["value"].split()[-1] if bearer else None,
+        certificate_path=configuration.cert_file,
+        private_key_path=configuration.key_file,
+    )
+
+
+def _handler(collection: Collection, notify: Notify) -> Any:
+    async def on_event(*, event: Any, **_: Any) -> None:
+        manifest = {**event["object"], "kind": collection.kind}
+        is_bundle = manifest["metadata"].get("labels", {}).get(names.WATCH) == names.WATCH_BUNDLE
+        notify(
+            BUNDLES if collection == SECRETS and is_bundle else collection,
+            manifest,
+            event["type"] == "DELETED",
+        )
+
+    return on_event
