@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvscope_runtime.cache.accounts import Account, Visit
+from kvscope_runtime.cache.accounts import UNLIMITED, Account, Visit
 
 
 class Engine(Protocol):
@@ -65,6 +65,8 @@ class Admission:
 
     def watch(self, account: Account) -> None:
         """Has the account reviewed before the next step."""
+        if account.limit == UNLIMITED and not account.held_back:
+            return
         if (watch := self.watched.get(account)) is None:
             watch = self.watched[account] = _Watch(begun={visit.ticket for visit in account.active})
         watch.due = 0

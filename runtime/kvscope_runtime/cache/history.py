@@ -4,7 +4,7 @@ It is a radix tree over salted block hashes, at 8 bytes a block. A node is a `Tr
 that precedes it, a trail is found by its first hash and needs no link to its parent. The history tells an
 evicted prompt from a new one, and gives each idle block the kind by which `forecast` learns:
 
-- A *shared* trail is one at whose end prompts part, such as a system prompt. Its kind is how often it was used.
+- A *shared* trail is one at whose end prompts part, such as a system prompt. Its kind is its number of uses.
 - Any other is the end of a prompt, and grows with its conversation. Its kind is the number of turns and the
   size of the last one.
 
@@ -71,7 +71,7 @@ class History:
         return known, cause
 
     def record(self, scope: str, hashes: Sequence[Hashable], *, prompt_blocks: int, new: int) -> list[Trail]:
-        """Notes that these blocks are cached, `new` of the prompt's for the first time. Returns their trails."""
+        """Notes that these blocks are cached, `new` of them for the first time. Returns their trails."""
         path = self._follow(scope, hashes, hit=False)
         if len(path) > LONGEST_PATH:
             path = [self._join(path, ())]

@@ -24,7 +24,7 @@ class Run:
         self, blocks: list[int], *, account: Account, owner: Owner, trail: Trail, serial: int, since: int
     ) -> None:
         self.blocks = dict.fromkeys(blocks)
-        """In the prompt's order. They are evicted from the end, since a block is useless without its parent."""
+        """In the prompt's order, and evicted from the end: a block is useless without its parent."""
         self.account = account
         self.owner = owner
         self.trail = trail

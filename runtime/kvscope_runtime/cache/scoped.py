@@ -95,7 +95,7 @@ class ScopedCache:
         return account
 
     def owns(self, visit: Visit, blocks: list[int], public: Sequence[Node]) -> bool:
-        """Whether a hit is made of the pinned blocks that the prompt starts with, and then the caller's own."""
+        """Whether a hit is the pinned blocks that the prompt starts with, and then the caller's own."""
         if public:
             if any(block != node.block for block, node in zip(blocks, public, strict=False)):
                 return False
@@ -167,7 +167,7 @@ class ScopedCache:
     def pin(
         self, visit: Visit, *, tokens: Sequence[int], blocks: list[int], hashes: Sequence[Hashable], lora: str
     ) -> list[int]:
-        """Makes the blocks that a warming request computed public. The engine must hold on to those returned."""
+        """Makes what a warming request computed public. The engine must hold on to the blocks returned."""
         path = self.public.to_warm(visit.stamp.warms, tokens, adapter_revision=visit.stamp.adapter_revision)
         self.public.version += 1
         pinned = []

@@ -56,8 +56,9 @@ class CheckedBlocks:
         return request.block_hashes if stride == 1 else request.block_hashes[stride - 1 :: stride]
 
     def held(self, job: Job) -> int:
-        """How many blocks the request has. Only budgets ask."""
-        raise NotImplementedError
+        """How many blocks the request has."""
+        groups, request_id = self._manager.coordinator.single_type_managers, job.request.request_id
+        return sum([len(group.req_to_blocks.get(request_id, ())) for group in groups])
 
     def cached(self, job: Job) -> int:
         """How many of its leading blocks others can hit."""
@@ -163,9 +164,6 @@ class ManagedBlocks(CheckedBlocks):
 
     def configure(self, policy: CachePolicy) -> None:
         self._unpin(self.cache.configure(policy))
-
-    def held(self, job: Job) -> int:
-        return len(self._group.req_to_blocks.get(job.request.request_id, ()))
 
     def cached(self, job: Job) -> int:
         return int(self._group.num_cached_block.get(job.request.request_id, 0))

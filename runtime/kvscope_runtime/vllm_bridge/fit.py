@@ -91,7 +91,7 @@ def check_hooks(scheduler: Any, base: type) -> None:
 
 
 def is_plain(scheduler: Any) -> bool:
-    """One group of full attention: each block of a prompt is one block of the pool, until the request ends."""
+    """One group of full attention: each block of a prompt is one block of the pool, to the end."""
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
     return (
         len(managers) == 1

@@ -1,7 +1,7 @@
 """Carries out the decisions of `cache.admission` on vLLM's scheduler.
 
-A request that is held back is in none of vLLM's queues, so vLLM's count of waiting requests and its queue time,
-by which pods are scaled, leave it out.
+A request that is held back is in none of vLLM's queues, so vLLM's count of waiting requests and its queue
+time, by which pods are scaled, leave it out.
 """
 
 import time
@@ -54,8 +54,8 @@ class Throttle:
         self._scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
 
     def _in_blocks(self, tokens: int) -> int:
-        tokens = min(tokens + self._draft_slots, self._scheduler.max_model_len)
-        return -(-tokens // self._blocks.cache.block_size)
+        slots: int = min(tokens + self._draft_slots, self._scheduler.max_model_len)
+        return -(-slots // self._blocks.cache.block_size)
 
     def _shared(self, job: Job) -> int:
         """Leading blocks that it will hit and that cost its account nothing: public, or already running."""
