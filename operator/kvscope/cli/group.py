@@ -1,0 +1,42 @@
+"""A group of commands that takes kubectl's flags before a command's name too."""
+
+from typing import Any
+
+from typer.core import TyperGroup
+
+from kvscope.cli.options import KUBECTL_FLAGS
+
+LOOK = "Look"
+CHECK = "Check files"
+ACT = "Act"
+"""The headings in `--help`."""
+
+
+class KubectlGroup(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, command_first(args))
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return sorted(self.commands)
+
+
+def command_first(args: list[str]) -> list[str]:
+    """Moves the leading kubectl flags behind the command, which is where they are declared."""
+    end = 0
+    while end < len(args):
+        word = args[end]
+        if word in KUBECTL_FLAGS:
+            end += 2
+        elif word.partition("=")[0] in KUBECTL_FLAGS or word[:2] in KUBECTL_FLAGS:
+            end += 1
+        else:
+            break
+    flags, rest = args[:end], args[end:]
+    if not rest or rest[0].startswith("-"):
+        return [_detached(word) for word in rest]
+    return [_detached(word) for word in (rest[0], *flags, *rest[1:])]
+
+
+def _detached(word: str) -> str:
+    """kubectl reads `-o=json` as `-o json`; Click would keep the sign as part of the value."""
+    return word[:2] + word[3:] if word[:3] in ("-n=", "-o=", "-f=") and word[3:] else word
