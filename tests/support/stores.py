@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from kvscope.sandbox.certificates import write_certificate
@@ -74,8 +73,6 @@ class S3Server(Process):
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.peers": "none",
-            "master.electionTimeout": "200ms",
-            "master.heartbeatInterval": "50ms",
             "master.volumeSizeLimitMB": 1024,
             "volume.max": 1000,
             "volume.minFreeSpace": 0,
@@ -92,10 +89,9 @@ class S3Server(Process):
         self.client = boto3.client(
             "s3",
             endpoint_url=self.url,
-            config=Config(retries={"total_max_attempts": 1}),
             **{name.lower(): value for name, value in S3_KEYS.items()},
         )
-        self.wait_until(self._takes_writes)
+        self.wait_until(lambda: answers(f"{self.url}/healthz") and self._takes_writes())
 
     def upload(self, bucket, prefix, files, **options):
         for name, content in files.items():

@@ -19,6 +19,7 @@ from kvscope.sources.protocol import Entry, Source, SourceError, SourceRequest, 
 from kvscope.sources.pvc import PvcSource
 from kvscope.sources.s3 import S3Source
 from kvscope_runtime.contract.artifacts import Artifact
+from kvscope_runtime.contract.encoding import digest_of
 from kvscope_runtime.contract.files import MAX_FILES, File, content_digest, is_selected
 from kvscope_runtime.fetch import hub
 from kvscope_runtime.fetch.bucket import names_keys
@@ -27,6 +28,10 @@ from kvscope_runtime.fetch.reader import PARALLEL_FILES, read_exactly
 
 _AMAZON_S3 = "https://s3.amazonaws.com"
 _UNKNOWN = "0" * 64
+
+_MAX_REFUSED = 64
+_refused: dict[str, Artifact] = {}
+"""Content that did not match its request's digest, kept so that each retry does not hash it all again."""
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +52,11 @@ def resolve(request: SourceRequest, *, previous: Artifact | None) -> Artifact:
 
 def resolve_here(request: SourceRequest, *, previous: Artifact | None) -> Artifact:
     """Like `resolve`, but with whatever identity and claims this process has."""
+    question = digest_of(request.model_dump(mode="json"))
     try:
         endpoint = request.endpoint and check_endpoint(request.endpoint, request.allowed_endpoints)
         with closing(_open(request, endpoint)) as source:
-            artifact = _snapshot(source, request, endpoint, previous)
+            artifact = _snapshot(source, request, endpoint, _refused.pop(question, previous))
     except SourceError:
         raise
     except Exception as error:  # Its text could hold a credential, so only its type is shown.
@@ -59,6 +65,9 @@ def resolve_here(request: SourceRequest, *, previous: Artifact | None) -> Artifa
             "SourceUnavailable", f"reading the source failed with {type(error).__name__}; check the endpoint"
         ) from None
     if request.digest and artifact.digest != request.digest:
+        if len(_refused) >= _MAX_REFUSED:
+            _refused.clear()
+        _refused[question] = artifact
         raise SourceError(
             "DigestMismatch",
             f"{artifact.revision} has the digest {artifact.digest}, not {request.digest}; "

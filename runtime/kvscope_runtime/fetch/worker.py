@@ -14,6 +14,8 @@ from kvscope_runtime.fetch.store import Store
 from kvscope_runtime.fetch.transfer import Cancelled
 
 MAX_BACKOFF = 120.0
+MAX_BACKOFF_AFTER_MISMATCH = 1800.0
+"""Each such attempt moves gigabytes, and the remedy usually comes as a new plan, which ends the wait."""
 
 log = logging.getLogger(__name__)
 
@@ -79,5 +81,6 @@ class Worker(threading.Thread):
 
 
 def _backoff(attempt: int, error: SourceError) -> float:
-    delay = min(0.5 * 2.0 ** min(attempt - 1, 16), MAX_BACKOFF) * random.uniform(0.8, 1.2)
+    most = MAX_BACKOFF_AFTER_MISMATCH if error.reason == "ContentMismatch" else MAX_BACKOFF
+    delay = min(0.5 * 2.0 ** min(attempt - 1, 16), most) * random.uniform(0.8, 1.2)
     return max(delay, error.retry_after or 0.0)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -73,6 +74,22 @@ def test_a_failure_is_retried(hub, fetcher):
         assert eventually(lambda: fetcher.failure(model)).reason == "SourceUnavailable"
         hub.intercept = None
         eventually(lambda: fetcher.has(model) and not fetcher.failure(model))
+
+
+def test_a_rate_limit_is_waited_out(hub, fetcher):
+    model, times = on_hub(hub, "org/model", MODEL), []
+
+    def limit_once(request, reply):
+        if not request.path.endswith(".safetensors"):
+            return reply
+        times.append(time.monotonic())
+        return reply if len(times) > 1 else Reply(429, {"Retry-After": "2"})
+
+    hub.intercept = limit_once
+    fetcher.plan(model)
+    with fetcher.start():
+        eventually(lambda: fetcher.has(model))
+    assert times[1] - times[0] >= 2
 
 
 def test_a_download_killed_midway_resumes(hub, fetcher):

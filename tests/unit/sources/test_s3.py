@@ -100,6 +100,13 @@ def test_only_changed_objects_are_read(server, bucket, hashed):
     assert hashed == ["model.safetensors"]
 
 
+def test_content_that_is_refused_for_its_digest_is_hashed_only_once(plain, hashed):
+    for _ in range(2):
+        with fails("DigestMismatch"):
+            plain.resolve(digest="sha256:" + "0" * 64)
+    assert sorted(hashed) == sorted(MODEL)
+
+
 def test_an_etag_is_no_digest(server, plain, model_digest):
     first, key = plain.resolve(), f"{plain.name}/model.safetensors"
     in_parts = TransferConfig(multipart_threshold=1)

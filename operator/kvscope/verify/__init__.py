@@ -1,0 +1,1 @@
+"""Checks the boundary of a live deployment from outside, as a caller sees it."""
