@@ -7,7 +7,6 @@
 Each server has a loopback address of its own, as a pod has an IP.
 """
 
-import hashlib
 import json
 import secrets
 from pathlib import Path
@@ -19,9 +18,8 @@ from kvscope.sandbox.engine import engine_python
 from kvscope.sandbox.processes import Process, answers
 from kvscope_runtime.contract import identity
 from kvscope_runtime.contract import pod as layout
-from kvscope_runtime.contract.bundle import Version
-from kvscope_runtime.contract.files import File, content_digest
 from tests.support import bundles
+from tests.support.content import store_content, version_of
 from tests.support.inside import engine_environment
 from tests.support.models import tiny_model, write_files
 from tests.support.waiting import eventually
@@ -63,7 +61,7 @@ class _Server:
         self.url = f"{scheme}://{self.address}:{layout.SERVING_PORT}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
-        self._env = engine_environment(fork=fork) | {"TMPDIR": str(self.folder / "tmp")} | (env or {})
+        self.env = engine_environment(fork=fork) | {"TMPDIR": str(self.folder / "tmp")} | (env or {})
         self.process = None
 
     def __enter__(self):
@@ -95,6 +93,11 @@ class _Server:
         body = {"messages": [*messages, {"role": "user", "content": content}], "max_tokens": 1} | fields
         return self.post(tenant, "/v1/chat/completions", {"temperature": 0} | body, headers=headers)
 
+    def stream(self, tenant, prompt, **fields):
+        """A context manager, entered once the first token has been computed."""
+        body = {"model": bundles.MODEL, "prompt": prompt, "temperature": 0, "stream": True} | fields
+        return self.http.stream("POST", "/v1/completions", json=body, headers=self.headers(tenant))
+
     def post(self, tenant, path, body, *, headers=None):
         body = {"model": bundles.MODEL} | body
         return self.http.post(path, json=body, headers=self.headers(tenant) | (headers or {}))
@@ -106,7 +109,7 @@ class _Server:
         given = {name: value for name, value in self.flags.items() if value is not None}
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
         self.process = Process(
-            [engine_python(), "-m", module, *arguments, *flags], log=self.log, env=self._env
+            [engine_python(), "-m", module, *arguments, *flags], log=self.log, env=self.env
         )
 
 
@@ -138,22 +141,13 @@ class EnginePod(_Server):
             each.mkdir(exist_ok=True)
         model = model or tiny_model()
         self.model_digest = self.add_content(model)
-        inputs = identity.content_inputs(model=_files(model), chat_template=chat_template)
-        inputs |= {
-            key: str(self.flags[flag]) for flag, key in _IDENTITY_FLAGS.items() if self.flags.get(flag)
-        }
-        self._version = Version(
-            number=1,
-            identity=inputs,
-            model_revision="main@0",
-            model=_files(model),
-            chat_template=chat_template,
-        )
+        given = {key: str(self.flags[flag]) for flag, key in _IDENTITY_FLAGS.items() if self.flags.get(flag)}
+        self._version = version_of(model, chat_template=chat_template, settings=given)
         self.bundle = None
         self.write_bundle(**policy)
 
     def start(self):
-        self._env |= {
+        self.env |= {
             layout.ENV_IDENTITY: identity.identity_digest(self._version.identity),
             layout.ENV_POD_NAME: "chat-0",
             layout.ENV_LISTEN_ADDRESS: self.address,
@@ -172,12 +166,7 @@ class EnginePod(_Server):
 
     def add_content(self, files):
         """Puts a model or an adapter in the store as the fetcher does, and returns its digest."""
-        digest = content_digest(_files(files))
-        final = layout.artifact_dir(self.store, digest)
-        if not final.exists():
-            final.parent.mkdir(exist_ok=True)
-            write_files(self.store / "partial", files).rename(final)
-        return digest
+        return store_content(self.store, files)
 
     def write_bundle(self, **policy):
         """A whole new bundle: what `policy` leaves out is gone."""
@@ -194,13 +183,11 @@ class EnginePod(_Server):
         """Returns the report once the gate enforces the bundle and its adapters and prefixes settle."""
         self.write_bundle(**policy)
         digests = {each.digest for adapter in self.bundle.adapters for each in adapter.revisions}
-        names = {prefix.name for prefix in self.bundle.public_prefixes}
 
         def settled():
             report = self.report(serial=self.bundle.serial, wait=30)
             progress = [*report.adapters.values(), *report.public_prefixes.values()]
-            complete = digests <= report.adapters.keys() and names == report.public_prefixes.keys()
-            is_done = complete and all(each.state != "pending" for each in progress)
+            is_done = digests <= report.adapters.keys() and all(each.state != "pending" for each in progress)
             return report.serial == self.bundle.serial and is_done and report
 
         return eventually(settled)
@@ -223,10 +210,3 @@ class EnginePod(_Server):
     def record(self, response):
         wanted = response.headers["x-request-id"]
         return eventually(lambda: next((r for r in self.records() if r["request_id"] == wanted), None))
-
-
-def _files(files):
-    return [
-        File(path=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())
-        for name, content in files.items()
-    ]

@@ -80,11 +80,11 @@ class Adapters:
                 await self._load(digest)
                 self._publish()
         self._publish()
-        needed = {*self._wanted(), *(revision.digest for revision in self.serving.values())}
-        if spare := self._loaded.keys() - needed:
-            for digest in spare - {call.stamp.adapter_revision for call in self._calls if call.stamp}:
+        for digest in self.loaded - set(self._wanted()):
+            if not self._is_needed(digest):
                 # Forgotten first, so that no request is bound to it while the engine lets it go.
                 with self._loaded.pop(digest):
+                    self._publish()
                     await self._engine.unload_adapter(digest)
                 logger.info("Unloaded adapter revision %s", short(digest))
 
@@ -97,6 +97,13 @@ class Adapters:
             if revision.digest == adapter.active and revision.digest in self._loaded:
                 return revision
         return self.serving.get(adapter.uid) if adapter.active else None
+
+    def _is_needed(self, digest: str) -> bool:
+        return (
+            digest in self._wanted()
+            or any(revision.digest == digest for revision in self.serving.values())
+            or any(call.stamp and call.stamp.adapter_revision == digest for call in self._calls)
+        )
 
     def _is_due(self, digest: str) -> bool:
         return digest not in self._failed or time.monotonic() >= self._failed[digest][1]

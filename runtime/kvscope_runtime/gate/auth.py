@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvscope_runtime.contract.bundle import Bundle, Gateway, Tenant, key_digest
 from kvscope_runtime.gate.errors import Refusal
 from kvscope_runtime.gate.headers import RequestHeaders
-from kvscope_runtime.gate.tokens import MAX_SUBJECT, TokenIndex
+from kvscope_runtime.gate.tokens import MAX_NAME, TokenIndex, is_name
 
 
 class Caller(NamedTuple):
@@ -82,7 +82,10 @@ def _names(bundle: Bundle, tenants: Iterable[str]) -> dict[str, set[str]]:
 
 def _single(headers: RequestHeaders, name: str) -> str | None:
     values = headers.all(name.lower().encode())
-    if len(values) > 1 or (values and len(values[0]) > MAX_SUBJECT):
-        raise Refusal(403, "gateway_header", f"Send {name} once, with at most {MAX_SUBJECT} bytes.")
-    # Two values that differ only in bytes that are not UTF-8 must stay two principals.
-    return values[0].decode(errors="surrogateescape") if values and values[0] else None
+    if values in ([], [b""]):
+        return None
+    # Bytes that are not UTF-8 come out unprintable, and so are refused rather than made alike.
+    value = values[0].decode(errors="surrogateescape")
+    if len(values) > 1 or not is_name(value):
+        raise Refusal(403, "gateway_header", f"Send {name} once, as at most {MAX_NAME} characters of UTF-8.")
+    return value

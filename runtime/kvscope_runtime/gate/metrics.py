@@ -139,7 +139,7 @@ class Metrics(Collector):
         yield _gauges("engine_info", "What this pod runs.", {tuple(about.values()): 1}, *about)
         serving = {(name, each.revision): 1 for name, each in self._serving.items()}
         yield _gauges("adapter_info", "The revision behind each adapter.", serving, "adapter", "revision")
-        shared = {(name,): now.state == "ready" for name, now in pod.public_prefixes.items()}
+        shared = {(name,): now.state == "ready" for name, now in pod.public_prefixes().items()}
         yield _gauges("public_prefix_ready", "1 once the prefix is warmed and shared.", shared, "prefix")
 
     def _pool_metrics(self, stats: CacheStats) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ a credential learns nothing, not even which routes exist.
 """
 
 import json
+import logging
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +26,8 @@ from kvscope_runtime.gate.reply import Reply
 DRAIN_GRACE = 10.0
 """How long a pod that was told to stop still admits requests, while Services learn that it is leaving."""
 SHUTTING_DOWN = (503, "shutting_down", "This pod is shutting down. Send the request again.")
+
+logger = logging.getLogger(__name__)
 
 
 class Gate:
@@ -178,6 +181,11 @@ class Gate:
         token = CURRENT.set(call)
         try:
             await self._app(inner, replay, reply.send)
+        except Exception:
+            # Here and not in the server above, where the error's message would not be redacted.
+            logger.exception("The request failed inside vLLM")
+            if not reply.started:
+                raise call.refusal or Refusal(500, "engine_error", "The engine failed.") from None
         finally:
             CURRENT.reset(token)
 

@@ -8,11 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.engine import CacheStats
 from kvscope_runtime.contract.pod import PodReport, Progress
 from kvscope_runtime.gate.errors import Refusal
 from kvscope_runtime.gate.policy import Policy
 
+WARMING = Progress(state="pending", message="Warming.")
 _STALE = "The operator has not confirmed this pod's policy within maxPolicyAge. Check that the operator runs."
 
 
@@ -35,7 +37,7 @@ class Pod:
         self.stats: CacheStats | None = None
         self.disabled: dict[str, str] = {}
         self.adapters: dict[str, Progress] = {}
-        self.public_prefixes: dict[str, Progress] = {}
+        self.warmed: list[tuple[PublicPrefix, Progress]] = []
 
         self._confirmed = -math.inf
         self._changed = threading.Condition()
@@ -79,6 +81,15 @@ class Pod:
     def is_ready(self) -> bool:
         return self.started and self.draining_since is None and self.engine_alive() and not self.is_stale()
 
+    def public_prefixes(self) -> dict[str, Progress]:
+        """Those of the bundle in force. One whose text has just changed is pending, whatever its name was."""
+        known = {prefix.name: (prefix, progress) for prefix, progress in self.warmed}
+        progress = {}
+        for prefix in self.policy.bundle.public_prefixes if self.policy else ():
+            was, state = known.get(prefix.name, (None, WARMING))
+            progress[prefix.name] = state if was == prefix else WARMING
+        return progress
+
     def report(self) -> PodReport:
         stats = self.stats
         return PodReport(
@@ -86,7 +97,7 @@ class Pod:
             bundle_error=self.bundle_error,
             problem=self.problem or (_STALE if self.is_stale() else None),
             adapters=self.adapters,
-            public_prefixes=self.public_prefixes,
+            public_prefixes=self.public_prefixes(),
             blocks=stats.blocks if stats else None,
             block_size=stats.block_size if stats else None,
             guarantee_scale=stats.guarantee_scale if stats else 1.0,

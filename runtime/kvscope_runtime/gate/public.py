@@ -16,7 +16,7 @@ from kvscope_runtime.contract.pod import Progress
 from kvscope_runtime.gate.adapters import Adapters
 from kvscope_runtime.gate.cache_sync import CacheSync
 from kvscope_runtime.gate.engine import Engine, EngineError
-from kvscope_runtime.gate.pod import Pod
+from kvscope_runtime.gate.pod import WARMING, Pod
 from kvscope_runtime.gate.salts import random_salt
 
 RENDER_EVERY = 30.0
@@ -108,7 +108,7 @@ class PublicPrefixes:
         return self._pod.stats.public.get(variant.public.key) if self._pod.stats else None
 
     def _publish(self, declared: tuple[PublicPrefix, ...]) -> None:
-        self._pod.public_prefixes = {prefix.name: self._progress(prefix.name) for prefix in declared}
+        self._pod.warmed = [(prefix, self._progress(prefix.name)) for prefix in declared]
 
     def _progress(self, name: str) -> Progress:
         if name in self._failures:
@@ -117,7 +117,7 @@ class PublicPrefixes:
         if base in _FAILURES:
             return Progress(state="failed", message=_FAILURES[base])
         if "cold" in states or None in states:
-            return Progress(state="pending", message="Warming.")
+            return WARMING
         if left_out := others.count("too-large"):
             message = (
                 f"It stays private for {left_out} adapters: the pool's share for public prefixes is full."

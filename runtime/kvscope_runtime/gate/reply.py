@@ -19,14 +19,14 @@ class Reply:
     response can still become a refusal, with its proper status.
     """
 
-    __slots__ = ("_call", "_held", "_pod", "_send", "_started", "ended")
+    __slots__ = ("_call", "_held", "_pod", "_send", "ended", "started")
 
     def __init__(self, call: Call, pod: Pod, send: Send) -> None:
         self._call = call
         self._pod = pod
         self._send = send
         self._held: list[Message] = []
-        self._started = False
+        self.started = False
         self.ended = False
 
     async def send(self, message: Message) -> None:
@@ -34,7 +34,7 @@ class Reply:
             return
         is_body = message["type"] == "http.response.body"
         is_last = is_body and not message.get("more_body")
-        if self._started:
+        if self.started:
             self.ended = is_last
             await self._send(message)
         elif self._call.refusal is not None:
@@ -66,7 +66,7 @@ class Reply:
         if self._pod.draining_since is not None:
             # A kept-alive connection would go on reaching this pod after it has left the Service.
             headers.append((b"connection", b"close"))
-        self._started, self._held = True, []
+        self.started, self._held = True, []
         call.status = call.status or start["status"]
         for message in ({**start, "headers": headers}, *rest):
             await self._send(message)

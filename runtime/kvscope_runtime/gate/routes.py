@@ -47,13 +47,16 @@ REFUSED = {
         /inference/v1/generate /v1/*/render /v1/*/derender /kv_event_sources
     """,
     "the Responses store has no owners, so it is off; send the conversation in `input`": "/v1/responses/*",
-    "adapters are declared as Adapter resources": "/v1/load_lora_adapter /v1/unload_lora_adapter",
+    "adapters are declared as Adapter resources": """
+        /v1/load_lora_adapter /v1/unload_lora_adapter /adapters /adapters/*
+    """,
     "it shows what all tenants do; metrics and probes are on the admin port": """
         /metrics /load /ping /ready /readyz /health_generate /server_info /tokenizer_info
     """,
     "it describes routes that are not served": "/openapi.json /docs /docs/oauth2-redirect /redoc /static",
     "it controls the engine for all tenants": """
-        /abort_requests /collective_rpc /pause /resume /is_paused /sleep /wake_up /is_sleeping
+        /abort_requests /inference/v1/abort_requests /collective_rpc /pause /resume /is_paused
+        /sleep /wake_up /is_sleeping
         /release_kv_cache_memory /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
         /start_profile /stop_profile /scale_elastic_ep /is_scaling_elastic_ep /get_world_size
         /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update

@@ -21,7 +21,7 @@ Claim = tuple[str, str]
 
 # Never `none` or HMAC: a key set is public, so anyone could sign with a symmetric key in it.
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
-MAX_SUBJECT = 512
+MAX_NAME = 512
 CLOCK_SKEW = 30
 """Seconds by which `nbf` and `iat` may lie ahead. Expiry has no allowance."""
 _REMEMBERED = 4096
@@ -34,6 +34,11 @@ class Verified(Generic[Holder]):
     issuer: str
     subject: str
     expires: float
+
+
+def is_name(text: str) -> bool:
+    """Whether it may stand for a principal in records and spans."""
+    return 0 < len(text) <= MAX_NAME and text.isprintable()
 
 
 class TokenIndex(Generic[Holder]):
@@ -74,7 +79,7 @@ class TokenIndex(Generic[Holder]):
         issuer, subject, expires = claims.get("iss"), claims.get("sub"), claims.get("exp")
         if not (isinstance(issuer, str) and isinstance(subject, str) and isinstance(expires, (int, float))):
             return None
-        if not 0 < len(subject) <= MAX_SUBJECT:
+        if not is_name(subject):
             return None
         holders = set()
         signed: dict[str, bool] = {}

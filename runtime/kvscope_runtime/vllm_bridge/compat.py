@@ -40,9 +40,13 @@ def require_supported() -> str:
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
         raise Unfit(f"vLLM {version} is not supported. {REMEDY}")
     for name, parameters in HOOKS.items():
-        if not _fits(name, parameters.split()):
-            raise Unfit(f"vLLM {version} has no {name}({parameters.replace(' ', ', ')}) to hook. {REMEDY}")
+        if problem := _misfit(name, parameters.split()):
+            raise misfit(version, problem)
     return version
+
+
+def misfit(version: str, problem: object) -> Unfit:
+    return Unfit(f"vLLM {version} does not fit kvscope's hooks: {problem}. {REMEDY}")
 
 
 def module(*names: str) -> ModuleType:
@@ -56,9 +60,9 @@ def module(*names: str) -> ModuleType:
     return importlib.import_module(names[-1])
 
 
-def _fits(name: str, parameters: list[str]) -> bool:
+def _misfit(name: str, parameters: list[str]) -> str | None:
     try:
         found = list(inspect.signature(pkgutil.resolve_name(name)).parameters)
-    except (ImportError, AttributeError):
-        return False
-    return found[: len(parameters)] == parameters
+    except (ImportError, AttributeError) as error:
+        return f"{name} cannot be loaded ({error})"
+    return None if found[: len(parameters)] == parameters else f"{name} takes {found}, not {parameters}"

@@ -1,6 +1,7 @@
 """The hooks under vLLM's serving code. Each finds its request's `Call` in the context, or fails closed."""
 
 import contextvars
+import functools
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -106,6 +107,7 @@ def scope_media(renderer: Any) -> None:
     """
     get_mm_hashes = ProcessorInputs.get_mm_hashes
 
+    @functools.wraps(get_mm_hashes)
     def scoped_hashes(inputs: Any, *args: Any, **kwargs: Any) -> dict[str, list[str]]:
         call = CURRENT.get() or Call()  # vLLM's own warm-up has no call, and shares with nobody.
         salt = call.stamp.salt if call.stamp else salts.random_salt()

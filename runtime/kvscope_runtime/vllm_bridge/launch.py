@@ -17,6 +17,7 @@ from pathlib import Path
 from prometheus_client import REGISTRY
 
 from kvscope_runtime.contract import pod as layout
+from kvscope_runtime.gate import redaction
 from kvscope_runtime.gate.admin import AdminServer
 from kvscope_runtime.gate.errors import Unfit
 from kvscope_runtime.gate.metrics import Metrics
@@ -30,7 +31,7 @@ from kvscope_runtime.vllm_bridge import compat, settings
 def main() -> int:
     last_words: list[str] = []
     # Registered before vLLM's own handlers, so it runs after them. Kubernetes shows the end of the log.
-    atexit.register(lambda: os.write(2, "".join(last_words).encode()))
+    atexit.register(_say_last, last_words)
     # A container's first process ignores every signal that it has no handler for.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _configure_logging()
@@ -67,6 +68,11 @@ def _launch(flags: list[str]) -> None:
     server.run(args, pod=pod, metrics=metrics, store=store, scratch=scratch)
 
 
+def _say_last(words: list[str]) -> None:
+    logging.disable()  # The watcher's thread still runs.
+    os.write(2, "".join(words).encode())
+
+
 def _variable(name: str) -> str:
     if not (value := os.environ.get(name)):
         raise Unfit(f"{name} is not set. This command runs in pods that the kvscope operator makes.")
@@ -80,6 +86,7 @@ def _configure_logging() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    redaction.install()
 
 
 if __name__ == "__main__":

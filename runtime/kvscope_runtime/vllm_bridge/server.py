@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(args: Namespace, *, pod: Pod, metrics: Metrics, store: Store, scratch: Path) -> None:
-    entry.serve_http = partial(_serve, entry.serve_http, pod, metrics, store, scratch)
+    entry.serve_http = partial(serve, entry.serve_http, pod, metrics, store, scratch)
     try:
         uvloop.run(entry.run_server(args))
     except Unfit:
@@ -48,18 +48,17 @@ def run(args: Namespace, *, pod: Pod, metrics: Metrics, store: Store, scratch: P
         raise SystemExit("vLLM's server has stopped. The log above says why.")
 
 
-async def _serve(
+async def serve(
     serve_http: Any, pod: Pod, metrics: Metrics, store: Store, scratch: Path, app: Any, **options: Any
 ) -> Any:
+    """Takes the place of vLLM's `serve_http`, which it calls once the pod is fit to serve."""
     client = app.state.engine_client
     settings.check_engine(client.vllm_config, pod.enforced.bundle.version.identity)
     try:
         engine = VllmEngine(app.state)
         hooks.install(app.state, engine, pod)
-    except (AttributeError, RuntimeError) as error:
-        raise Unfit(
-            f"vLLM {pod.engine_version} does not fit kvscope's hooks: {error}. {compat.REMEDY}"
-        ) from error
+    except AttributeError as error:
+        raise compat.misfit(pod.engine_version, error) from error
     pod.engine_alive = lambda: not client.errored
     if not engine.caches_prefixes:
         pod.disabled = {"prefixCache": "vLLM does not cache prefixes for this model."}

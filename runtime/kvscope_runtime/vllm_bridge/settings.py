@@ -4,7 +4,6 @@ The operator refuses the same by name, when a spec is applied. Here they are jud
 so no spelling, abbreviation or default of the image gets by.
 """
 
-import logging
 from argparse import Namespace
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -27,6 +26,7 @@ REFUSED_FLAGS = {
         middleware scheduler_cls lora_modules default_mm_loras
     """,
     "could change the computation unseen": "config allowed_local_media_path enable_sleep_mode",
+    "would run a caller's own template or tensors": "trust_request_chat_template enable_prompt_embeds",
     _AROUND: """
         grpc grpc_port headless kv_transfer_config kv_events_config kv_offloading_size ec_transfer_config
         api_server_count data_parallel_size
@@ -44,6 +44,8 @@ REFUSED_VARIABLES = {
 }
 DEFAULT_VARIABLES = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # vLLM's watch on a TLS certificate ends with the first file that the kubelet replaces. Polling goes on.
+    "WATCHFILES_FORCE_POLLING": "true",
     # A redirect would lead away from the allowed domains.
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
     # Compiled grammars are cached by schema alone, so timing would tell which schemas others have used.
@@ -61,8 +63,6 @@ _IDENTITY_FLAGS = {
     identity.MAX_MODEL_LEN: "max_model_len",
     identity.MAX_LORA_RANK: "max_lora_rank",
 }
-# At the debug level these log whole requests and outputs.
-_TALKATIVE = ("vllm.entrypoints", "vllm.renderers", "vllm.parser", "vllm.tool_parsers", "vllm.reasoning")
 
 
 def prepare_environment(variables: MutableMapping[str, str]) -> None:
@@ -128,8 +128,6 @@ def complete(args: Namespace, bundle: Bundle, *, store: Store, scratch: Path, ho
     args.disable_uvicorn_access_log = True
     del args.kvscope_given
     configure_logging_from_args(args)
-    for logger in map(logging.getLogger, _TALKATIVE):
-        logger.setLevel(max(logging.INFO, logger.getEffectiveLevel()))
     try:
         _cli().validate_parsed_serve_args(args)
     except (TypeError, ValueError) as error:

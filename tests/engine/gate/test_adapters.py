@@ -1,0 +1,141 @@
+"""Adapters, loaded and swapped on a running engine."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvscope.sandbox.weights import random_adapter
+from kvscope_runtime.contract.artifacts import FetchFailure
+from kvscope_runtime.contract.pod import artifact_dir, failure_file
+from tests.support import bundles
+from tests.support.engine import cached, reason, text
+from tests.support.models import CONFIG, tiny_adapter
+from tests.support.waiting import eventually
+
+
+def test_a_swap_retires_only_that_adapters_state(pod):
+    tenants, prompt = bundles.private("a"), text(257)
+    old, new = (pod.add_content(tiny_adapter(seed)) for seed in (1, 2))
+
+    def ask(model="support", **options):
+        return pod.complete("a", prompt, model=model, logprobs=0, max_tokens=3, **options)
+
+    def logprobs(response):
+        return response.json()["choices"][0]["logprobs"]["token_logprobs"]
+
+    pod.apply(**tenants, adapters=[bundles.adapter("support", old)])
+    ask(bundles.MODEL), ask()
+    pod.apply(**tenants, adapters=[bundles.adapter("support", old, new)])
+    before = ask()
+    assert (cached(before), before.json()["model"]) == (256, "support")
+
+    pod.apply(**tenants, adapters=[bundles.adapter("support", new)])
+    after = ask()
+    assert (cached(after), reason(after)) == (0, "adapter-changed")
+    assert pod.record(after)["adapter_digest"] == new
+    assert logprobs(after) == pytest.approx(logprobs(ask(headers={"Cache-Control": "no-store"})), abs=1e-3)
+    assert logprobs(after) != pytest.approx(logprobs(before), abs=1e-2)
+    assert cached(ask()) == cached(ask(bundles.MODEL)) == 256
+    eventually(lambda: pod.report().adapters.keys() == {new})
+
+
+def test_a_stream_finishes_on_its_revision_even_when_the_files_are_gone(pod):
+    """Three more revisions push it out of the engine's memory, so vLLM must read it again."""
+    tenants, prompt = bundles.private("a"), text(64)
+    old, *others = (pod.add_content(tiny_adapter(seed)) for seed in (11, 12, 13, 14))
+    pod.apply(**tenants, adapters=[bundles.adapter("support", old)])
+    expected = pod.complete("a", prompt, model="support", max_tokens=600).json()["choices"][0]["text"]
+
+    with pod.stream("a", prompt, model="support", max_tokens=600) as stream:
+        shutil.rmtree(artifact_dir(pod.store, old))
+        report = pod.apply(**tenants, adapters=[bundles.adapter("support", *others)])
+        assert old in report.adapters, "the stream ended too early to show anything"
+        assert pod.record(pod.complete("a", prompt, model="support"))["adapter_digest"] == others[0]
+        chunks = [json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: {")]
+
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+    assert pod.record(stream)["adapter_digest"] == old
+    eventually(lambda: old not in pod.report().adapters)
+
+
+def test_swaps_under_traffic_lose_no_request(pod):
+    tenants, prompt = bundles.private("a"), text(100)
+    digests = [pod.add_content(tiny_adapter(seed)) for seed in (21, 22, 23)]
+    pod.apply(**tenants, adapters=[bundles.adapter("support", digests[0])])
+    swaps = [digests[turn % 3] for turn in range(1, 7)]
+
+    def traffic():
+        responses = []
+        while swaps:
+            responses.append(pod.complete("a", prompt, model="support", max_tokens=8))
+        return responses
+
+    with ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(traffic) for _ in range(3)]
+        try:
+            for digest in list(swaps):
+                pod.apply(**tenants, adapters=[bundles.adapter("support", digest)])
+        finally:
+            swaps.clear()
+    responses = [response for client in clients for response in client.result()]
+    assert {response.status_code for response in responses} == {200}
+    answers = {(pod.record(each)["adapter_digest"], each.json()["choices"][0]["text"]) for each in responses}
+    assert len(answers) == len(dict(answers)) > 1
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (tiny_adapter(rank=32), "maxLoraRank"),
+        (random_adapter(CONFIG | {"hidden_size": 64}, seed=0), "but the base model's is"),
+        (random_adapter(CONFIG | {"num_hidden_layers": 3}, seed=0), "layers.2, which the base model lacks"),
+        (tiny_adapter() | {"adapter_model.safetensors": b"a pickle"}, "not a safetensors file"),
+        (tiny_adapter() | {"adapter_config.json": b"{}"}, "vLLM cannot load it"),
+    ],
+    ids=["rank", "width", "depth", "format", "config"],
+)
+def test_a_broken_revision_leaves_the_old_one_serving(pod, files, cause):
+    good, broken = pod.add_content(tiny_adapter(1)), pod.add_content(files)
+    pod.apply(**bundles.private("a"), adapters=[bundles.adapter("support", good)])
+    report = pod.apply(**bundles.private("a"), adapters=[bundles.adapter("support", broken)])
+    assert report.adapters[broken].state == "failed"
+    assert cause in report.adapters[broken].message
+    assert pod.record(pod.complete("a", "hello", model="support"))["adapter_digest"] == good
+    assert pod.admin.get("/readyz").status_code == 200
+
+
+def test_swapped_and_unfetched_files_never_reach_the_engine(pod):
+    swapped, unfetched = pod.add_content(tiny_adapter(31)), "sha256:" + "0" * 64
+    weights = "adapter_model.safetensors"
+    (artifact_dir(pod.store, swapped) / weights).write_bytes(tiny_adapter(32)[weights])
+    failure = FetchFailure(reason="AccessDenied", message="the token was refused")
+    failure_file(pod.state, unfetched).write_text(failure.model_dump_json())
+
+    adapters = [bundles.adapter("swapped", swapped), bundles.adapter("unfetched", unfetched)]
+    report = pod.apply(**bundles.private("a"), adapters=adapters)
+    assert "differ from the pinned ones" in report.adapters[swapped].message
+    assert report.adapters[unfetched].message == "AccessDenied: the token was refused"
+    assert pod.complete("a", "hello", model="swapped").status_code == 503
+
+
+def test_a_hidden_adapter_looks_like_a_missing_one(pod):
+    digest = pod.add_content(tiny_adapter(1))
+    missing = pod.complete("b", "hello", model="secret")
+    pod.apply(**bundles.private("a", "b"), adapters=[bundles.adapter("secret", digest, tenants=["a"])])
+    hidden = pod.complete("b", "hello", model="secret")
+    assert (hidden.status_code, hidden.text) == (404, missing.text)
+    assert pod.complete("a", "hello", model="secret").status_code == 200
+    assert pod.complete("a", "hello", model=digest).status_code == 404
+
+    def models(tenant):
+        return [card["id"] for card in pod.http.get("/v1/models", headers=pod.headers(tenant)).json()["data"]]
+
+    assert (models("a"), models("b")) == ([bundles.MODEL, "secret"], [bundles.MODEL])
+
+
+def test_the_models_names_change_live(pod):
+    pod.apply(**bundles.private("a"), served_names=["renamed", "alias"])
+    assert pod.complete("a", "hello", model="alias").json()["model"] == "renamed"
+    assert pod.complete("a", "hello").status_code == 404
