@@ -81,9 +81,7 @@ def measure(count, arguments):
         seconds = {rig: rig.run(prompts, hashing=not arguments.no_hashing) for rig in order}
         rounds.append((seconds[stock], seconds[ours]))
     theirs, own = (statistics.mean(column) for column in zip(*rounds[5:], strict=True))
-    print(
-        f"{count:>6,} scopes: stock {theirs * 1e6:.0f} us, kvscope {own * 1e6:.0f} us, ratio {own / theirs:.3f}"
-    )
+    print(f"{count:>6,} scopes: stock {theirs * 1e6:.0f} us, kvscope {own * 1e6:.0f} us: {own / theirs:.3f}x")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ scope or caller.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 
@@ -25,13 +25,13 @@ class Memory(Generic[E]):
     def __init__(self, capacity: int, on_forget: Callable[[E], None] | None = None) -> None:
         self.capacity = capacity
         self.used = 0
-        self._entries: OrderedDict[int, E] = OrderedDict()
+        self._entries: OrderedDict[Hashable, E] = OrderedDict()
         self._used_by: dict[str, int] = {}
         self._on_forget = on_forget
         self.get = self._entries.get
         self.refresh = self._entries.move_to_end
 
-    def put(self, key: int, entry: E) -> None:
+    def put(self, key: Hashable, entry: E) -> None:
         """Call `trim` when done. An entry's cost must not change while it is held."""
         if key in self._entries:
             self._forget(key)
@@ -39,7 +39,7 @@ class Memory(Generic[E]):
         self.used += entry.cost
         self._used_by[entry.scope] = self._used_by.get(entry.scope, 0) + entry.cost
 
-    def remove(self, key: int) -> E:
+    def remove(self, key: Hashable) -> E:
         entry = self._entries.pop(key)
         self.used -= entry.cost
         if left := self._used_by[entry.scope] - entry.cost:
@@ -56,7 +56,7 @@ class Memory(Generic[E]):
             else:
                 self._forget(key)
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: Hashable) -> None:
         entry = self.remove(key)
         if self._on_forget is not None:
             self._on_forget(entry)

@@ -25,8 +25,8 @@ class Pool:
         clear.
         """
         self.empty = list(blocks)[::-1]
-        self.adaptive = False
         self._forecast = forecast
+        self._advice: Forecast | None = None
         self._forget = forget
         self._run_of: list[Run | None] = [None] * (max(self.empty, default=0) + 1)
         self._exposed = RunQueues()
@@ -36,9 +36,9 @@ class Pool:
 
     def take(self, account: Account, count: int) -> list[int]:
         account.running += count
-        if account.spared:
+        if account.spared and account.surplus > 0:
             self._owing[account] = None
-        taken = self._evict_excess(account, count) if account.limit != UNLIMITED else []
+        taken = self._evict_excess(account, count) if account.excess > 0 else []
         while (wanted := count - len(taken)) > 0:
             if self.empty:
                 taken += self.empty[: -wanted - 1 : -1]
@@ -98,8 +98,9 @@ class Pool:
             while run.blocks and retired(run.owner):
                 self._empty_out(self._evict(run, len(run.blocks), "pressure"))
 
-    def apply_budgets(self, accounts: Iterable[Account]) -> None:
-        """Follows a change of guarantees and limits: every run is judged afresh."""
+    def apply(self, accounts: Iterable[Account], *, adaptive: bool) -> None:
+        """Follows a change of budgets or of eviction: every run is judged afresh."""
+        self._advice = self._forecast if adaptive else None
         runs = sorted(self.runs(), key=lambda run: run.serial)
         self._exposed, self._spared, self._owing = RunQueues(), OrderedDict(), {}
         for account in accounts:
@@ -119,22 +120,24 @@ class Pool:
     def _evict_excess(self, account: Account, most: int) -> list[int]:
         taken: list[int] = []
         while account.runs and (wanted := min(account.excess, most - len(taken))) > 0:
-            taken += self._evict(self._victim(account.runs), wanted, "limit")
+            taken += self._evict(account.runs.victim(self._advice), wanted, "limit")
         return taken
 
     def _evict_for(self, taker: Account, wanted: int) -> list[int]:
         while self._owing:
             account = next(iter(self._owing))
             if account.spared and account.runs and account.surplus > 0:
-                return self._evict(self._victim(account.runs), min(wanted, account.surplus), "pressure")
+                return self._evict(
+                    account.runs.victim(self._advice), min(wanted, account.surplus), "pressure"
+                )
             del self._owing[account]
         while self._exposed:
-            run = self._victim(self._exposed)
+            run = self._exposed.victim(self._advice)
             if (surplus := run.account.surplus) > 0:
                 return self._evict(run, min(wanted, surplus), "pressure")
             self._spare(run)
         # Only guaranteed blocks are left, and running requests come first. The taker pays before others do.
-        run = self._victim(taker.runs) if taker.runs else next(iter(self._spared))
+        run = taker.runs.victim(self._advice) if taker.runs else next(iter(self._spared))
         taken = self._evict(run, wanted, "breach")
         run.account.breached += len(taken)
         return taken
@@ -143,9 +146,6 @@ class Pool:
         self._exposed.discard(run)
         self._spared[run] = None
         run.account.spared.add(run)
-
-    def _victim(self, runs: RunQueues) -> Run:
-        return runs.victim(self._forecast if self.adaptive else None)
 
     def _evict(self, run: Run, most: int, cause: EvictionCause) -> list[int]:
         """Takes up to `most` blocks from the end of the run's prompt."""

@@ -29,7 +29,8 @@ class Sightings:
     def note(self, stamp: Stamp, tokens: Sequence[int], block: int) -> Reason | None:
         """Remembers that the caller sent this block. Says what has changed if it had sent it before."""
         start = block * self._block_size
-        key = hash((stamp.caller, stamp.adapter, block, *tokens[start : start + self._block_size]))
+        # The caller stays outside the hash, so that no choice of tokens can reach another caller's entry.
+        key = (stamp.caller, hash((stamp.adapter, block, *tokens[start : start + self._block_size])))
         last = self._memory.get(key)
         changed: Reason | None = None
         if last is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import OrderedDict
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from kvscope_runtime.cache.forecast import AGES, Forecast
@@ -15,6 +16,8 @@ from kvscope_runtime.cache.forecast import AGES, Forecast
 if TYPE_CHECKING:
     from kvscope_runtime.cache.accounts import Account, Owner
     from kvscope_runtime.cache.history import Trail
+
+_SERIAL = attrgetter("serial")
 
 
 class Run:
@@ -44,10 +47,11 @@ class Run:
 class RunQueues:
     """Runs in order of age, in one queue for each kind."""
 
-    __slots__ = ("_queues",)
+    __slots__ = ("_chosen", "_queues")
 
     def __init__(self) -> None:
         self._queues: dict[int, OrderedDict[Run, None]] = {}
+        self._chosen: Run | None = None
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -59,6 +63,8 @@ class RunQueues:
         queue[run] = None
 
     def discard(self, run: Run) -> None:
+        if run is self._chosen:
+            self._chosen = None
         queue = self._queues.get(run.kind)
         if queue is not None:
             queue.pop(run, None)
@@ -69,12 +75,18 @@ class RunQueues:
         return [run for queue in self._queues.values() for run in queue]
 
     def victim(self, forecast: Forecast | None) -> Run:
+        """Stays the same until it is used up, since generation asks for one block at a time."""
+        if self._chosen is None:
+            self._chosen = self._choose(forecast)
+        return self._chosen
+
+    def _choose(self, forecast: Forecast | None) -> Run:
         """The oldest run, unless the forecast is sure that another is worth less.
 
         Worth rises and then falls with age, so a kind's least valuable run is its oldest or its newest.
         """
         heads = [next(iter(queue)) for queue in self._queues.values()]
-        victim = min(heads, key=_serial)
+        victim = min(heads, key=_SERIAL)
         if forecast is None:
             return victim
         now, at_most = forecast.now, forecast.at_most
@@ -85,7 +97,3 @@ class RunQueues:
                 if bound < worth:
                     victim, worth = run, bound
         return victim
-
-
-def _serial(run: Run) -> int:
-    return run.serial

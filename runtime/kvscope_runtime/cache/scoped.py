@@ -73,12 +73,11 @@ class ScopedCache:
     def configure(self, policy: CachePolicy) -> list[int]:
         """Purges what the policy no longer lists and applies the rest. Returns the public blocks to unpin."""
         self._policy = policy
-        self.pool.adaptive = policy.eviction == "Adaptive" and ADAPTIVE_EVICTION not in self.disabled
         self.pool.purge(self.is_retired)
         room = min(int(policy.public_share * self.blocks), self.blocks - self._longest_request)
         unpin = self.public.configure(() if PUBLIC_PREFIXES in self.disabled else policy.public, room=room)
         self._update_accounts()
-        self.pool.apply_budgets(self.accounts.values())
+        self.pool.apply(self.accounts.values(), adaptive=policy.eviction == "Adaptive")
         return unpin
 
     def is_retired(self, owner: Owner) -> bool:

@@ -43,8 +43,7 @@ class CheckedBlocks:
         )
         self._stock_lookup, manager.get_computed_blocks = manager.get_computed_blocks, self._lookup
         self._stock_free, manager.free = manager.free, self._free
-        self._note_who_allocates(manager.coordinator)
-        self._hook_pool()
+        self._hook_pool(manager.coordinator)
 
     def configure(self, policy: CachePolicy) -> None:
         self.cache.configure(policy)
@@ -70,26 +69,20 @@ class CheckedBlocks:
     def clear(self) -> None:
         """Prepares for vLLM's reset of the prefix cache."""
 
-    def _note_who_allocates(self, coordinator: Any) -> None:
-        stock = coordinator.allocate_new_blocks
+    def _hook_pool(self, coordinator: Any) -> None:
+        stock_allocate, stock_get = coordinator.allocate_new_blocks, self._pool.get_new_blocks
 
-        # This runs for every token of every request, so it does one assignment and no more.
-        def allocate(request_id: str, num_tokens: int, main_tokens: int, encoder_tokens: int = 0) -> Any:
+        def allocate(request_id: str, *sizes: int) -> Any:
             self._allocating = request_id
-            return stock(request_id, num_tokens, main_tokens, encoder_tokens)
-
-        coordinator.allocate_new_blocks = allocate
-
-    def _hook_pool(self) -> None:
-        stock, owners = self._pool.get_new_blocks, self.cache.owners
+            return stock_allocate(request_id, *sizes)
 
         def get_new_blocks(num_blocks: int) -> Any:
-            blocks, job = stock(num_blocks), self._jobs.get(self._allocating)
+            blocks, job = stock_get(num_blocks), self._jobs.get(self._allocating)
             for block in blocks:
-                owners[block.block_id] = job.owner if job else None
+                self.cache.owners[block.block_id] = job.owner if job else None
             return blocks
 
-        self._pool.get_new_blocks = get_new_blocks
+        coordinator.allocate_new_blocks, self._pool.get_new_blocks = allocate, get_new_blocks
 
     def _lookup(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         job = self._jobs[request.request_id]
@@ -143,8 +136,16 @@ class CheckedBlocks:
 class ManagedBlocks(CheckedBlocks):
     """Is also the pool's free list. vLLM counts references and keeps hashes; the cache picks the blocks."""
 
-    def _hook_pool(self) -> None:
-        [self._group] = self._manager.coordinator.single_type_managers
+    def _hook_pool(self, coordinator: Any) -> None:
+        [self._group] = coordinator.single_type_managers
+        allocate_in_group = self._group.allocate_new_blocks
+
+        # This runs for every token of every request, so it replaces vLLM's loop over the one group.
+        def allocate(request_id: str, num_tokens: int, main_tokens: int, _encoder_tokens: int = 0) -> Any:
+            self._allocating = request_id
+            return (allocate_in_group(request_id, num_tokens, main_tokens),)
+
+        coordinator.allocate_new_blocks = allocate
         self._blocks = self._pool.blocks
         self._hit: list[Block] = []
         self._empty: list[Block] = []
@@ -157,7 +158,8 @@ class ManagedBlocks(CheckedBlocks):
 
     def popleft_n(self, n: int) -> list[Block]:
         self.num_free_blocks -= n
-        return list(map(self._blocks.__getitem__, self.cache.take(self._jobs[self._allocating], n)))
+        blocks = self._blocks
+        return [blocks[block] for block in self.cache.take(self._jobs[self._allocating], n)]
 
     def reset_cached_head(self) -> None:
         """vLLM's own list keeps a pointer that this one does not need."""

@@ -50,6 +50,12 @@ _HOOKS: dict[str, tuple[str, ...]] = {
     f"{_POOL}.free_block_queue.remove": ("block",),
 }
 
+_GROUP_HOOKS: dict[str, tuple[str, ...]] = {
+    "allocate_new_blocks": ("request_id", "num_tokens", "num_tokens_main_model"),
+    "num_cached_block": (),
+    "req_to_blocks": (),
+}
+
 _QUEUE_METHODS = {
     # `blocks.ManagedBlocks` stands in for these,
     *("append_n", "popleft_n", "prepend_n", "remove", "reset_cached_head"),
@@ -82,6 +88,13 @@ def check_hooks(scheduler: Any, base: type) -> None:
         queue = type(scheduler.kv_cache_manager.block_pool.free_block_queue)
         missing = [
             f"free_block_queue.{name}" for name in vars(queue).keys() - _QUEUE_METHODS if name[0] != "_"
+        ]
+    if not missing and is_plain(scheduler):
+        [group] = scheduler.kv_cache_manager.coordinator.single_type_managers
+        missing = [
+            path
+            for path, parameters in _GROUP_HOOKS.items()
+            if not _has(group, type(group), path, parameters)
         ]
     if missing:
         raise DoesNotFit(
@@ -125,10 +138,10 @@ def disabled_features(scheduler: Any) -> dict[str, str]:
     return {}
 
 
-def _has(scheduler: Any, base: type, path: str, parameters: tuple[str, ...]) -> bool:
+def _has(subject: Any, base: type, path: str, parameters: tuple[str, ...]) -> bool:
     try:
-        overridden = hasattr(type(scheduler), path)
-        found = reduce(getattr, path.split("."), base if overridden else scheduler)
+        overridden = hasattr(type(subject), path)
+        found = reduce(getattr, path.split("."), base if overridden else subject)
     except AttributeError:
         return False
     if not parameters:

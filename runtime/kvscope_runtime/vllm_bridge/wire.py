@@ -6,11 +6,11 @@ vLLM takes only `traceparent` and `tracestate` from HTTP, and a stamp counts onl
 with `SALT_MARK`, whose slash vLLM refuses in a client's `cache_salt`.
 """
 
-import json
 from dataclasses import fields
 from operator import attrgetter
 
 from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 
 from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, Stamp
 
@@ -30,7 +30,7 @@ _outcome_values = attrgetter(*(field.name for field in fields(Outcome)))
 
 def encode_stamp(stamp: Stamp, ticket: int) -> tuple[str, str]:
     """The request's `cache_salt` and the header's value."""
-    return SALT_MARK + stamp.salt, json.dumps((ticket, *_stamp_after_salt(stamp)))
+    return SALT_MARK + stamp.salt, to_json((ticket, *_stamp_after_salt(stamp))).decode()
 
 
 def decode_stamp(cache_salt: str | None, header: str | None) -> tuple[Stamp, int] | None:
@@ -38,16 +38,16 @@ def decode_stamp(cache_salt: str | None, header: str | None) -> tuple[Stamp, int
     if not header or not cache_salt or not cache_salt.startswith(SALT_MARK):
         return None
     try:
-        ticket, *values = json.loads(header)
+        ticket, *values = from_json(header)
         return Stamp(cache_salt[len(SALT_MARK) :], *values), ticket
     except (ValueError, TypeError):
         return None
 
 
 def encode_outcome(outcome: Outcome, ticket: int) -> str:
-    return json.dumps((ticket, *_outcome_values(outcome)))
+    return to_json((ticket, *_outcome_values(outcome))).decode()
 
 
 def decode_outcome(header: str) -> tuple[Outcome, int]:
-    ticket, *values = json.loads(header)
+    ticket, *values = from_json(header)
     return Outcome(*values), ticket

@@ -5,6 +5,7 @@ reads. So a leak is found without the help of kvscope's own record of owners.
 """
 
 import functools
+import os
 from collections import Counter
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
 from kvscope_runtime.vllm_bridge.blocks import CheckedBlocks
 from tests.support.rig import Rig, sequence, stamp
 
+EXAMPLES = int(os.environ.get("KVSCOPE_FUZZ_EXAMPLES", "60"))
 BLOCK, BLOCKS = 4, 28
 SCOPES = "abcdef"
 OPENINGS = [(7,) * 8, (7,) * 8 + (8,) * 5, (9,) * 4, ()]
@@ -214,7 +216,7 @@ class Machine(RuleBasedStateMachine):
         assert not self.cache.accounts
 
 
-def fuzz(*, examples=int(__import__("os").environ.get("EX", 60)), shrink=True, **options):
+def fuzz(*, examples=EXAMPLES, shrink=True, **options):
     seen = Counter()
     chosen = settings(
         max_examples=examples,

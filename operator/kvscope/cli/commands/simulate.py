@@ -3,9 +3,12 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from kvscope.cli.errors import CliError
+from kvscope.cli.group import CHECK
 
 if TYPE_CHECKING:
     from kvscope_runtime.contract.bundle import Amount
@@ -59,7 +62,7 @@ def simulate(
     try:
         prompts = read_trace(trace, block_size=block_size)
     except TraceError as error:
-        _fail(str(error))
+        raise CliError(str(error)) from None
     comparison = Comparison(
         prompts,
         block_size=block_size,
@@ -78,7 +81,7 @@ def simulate(
         try:
             report.plot(comparison, curve, plot, chosen=blocks)
         except OSError as error:
-            _fail(f"Cannot write {plot}: {error.strerror}.")
+            raise CliError(f"Cannot write {plot}: {error.strerror}.") from None
 
 
 def _amount(text: str | None, field: str) -> "Amount | None":
@@ -100,10 +103,5 @@ def _amount(text: str | None, field: str) -> "Amount | None":
     return Amount(share=size / 100) if sharing_policy.is_share(text) else Amount(tokens=int(size))
 
 
-def _fail(message: str) -> NoReturn:
-    typer.echo(message, err=True)
-    raise typer.Exit(1)
-
-
 def register(app: typer.Typer) -> None:
-    app.command()(simulate)
+    app.command(rich_help_panel=CHECK)(simulate)
