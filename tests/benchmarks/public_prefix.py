@@ -52,7 +52,7 @@ def count_copies(pod):
     eventually(lambda: pod.metric("kvscope_scope_blocks", state="idle") >= len(TENANTS) * (64 // BLOCK))
     public, private = pod.metric("kvscope_public_blocks"), pod.metric("kvscope_scope_blocks")
     print(
-        f"{len(TENANTS)} tenants hold {public:.0f} public blocks of {BLOCK} tokens and {private:.0f} private ones"
+        f"{len(TENANTS)} tenants hold {public:.0f} public and {private:.0f} private blocks of {BLOCK} tokens"
     )
 
 

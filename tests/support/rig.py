@@ -81,6 +81,12 @@ def vllm_config(*, block_size, max_model_len, asynchronous, batch_tokens, max_re
 def _group(layout, block_size):
     shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
     window = {"sliding_window": 2 * block_size}
+    if layout == "mamba":
+        state = {"block_size": block_size, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
+        if NEWER:
+            layer = managers.MambaManager.layer_config(kv.MambaSpec(**state), enable_prefix_caching=True)
+            return kv.KVCacheGroup.from_layers({layout: layer})
+        return kv.KVCacheGroupSpec([layout], kv.MambaSpec(**state, mamba_cache_mode="align"))
     if NEWER:
         spec = kv.AttentionSpec(**shape)
         if layout == "full":
@@ -115,6 +121,8 @@ class Rig:
             caching=caching,
         )
         config.cache_config.num_gpu_blocks = blocks + 1
+        if not NEWER:
+            config.cache_config.mamba_cache_mode = "align" if "mamba" in layout else "none"
         groups = [_group(name, block_size) for name in layout]
         self.now = 0.0
         stock_class = AsyncScheduler if asynchronous else Scheduler
@@ -143,7 +151,7 @@ class Rig:
         self._count = 0
 
     def configure(self, cache_policy):
-        self.scheduler.kvscope.configure(wire.POLICY.validate_json(wire.POLICY.dump_json(cache_policy)))
+        self.scheduler.kvscope.configure(wire.decode_policy(wire.encode_policy(cache_policy)))
 
     def cache_stats(self):
         return self.scheduler.kvscope.cache.stats()

@@ -73,7 +73,7 @@ def listen(engine_client: Any) -> None:
 
 async def configure(engine_client: Any, policy: CachePolicy) -> None:
     """Returns once the scheduler enforces `policy`, which waits for the model's current step."""
-    await engine_client.engine_core.call_utility_async(wire.CONFIGURE_METHOD, wire.POLICY.dump_json(policy))
+    await engine_client.engine_core.call_utility_async(wire.CONFIGURE_METHOD, wire.encode_policy(policy))
 
 
 async def stats(engine_client: Any) -> CacheStats:

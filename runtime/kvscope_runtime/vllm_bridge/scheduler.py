@@ -165,7 +165,7 @@ def _attach(output: Any, job: Job, outcome: Outcome) -> None:
 
 
 def _configure(core: Any, policy: bytes) -> None:
-    core.scheduler.kvscope.configure(wire.POLICY.validate_json(policy))
+    core.scheduler.kvscope.configure(wire.decode_policy(policy))
 
 
 def _stats(core: Any) -> bytes:

@@ -6,13 +6,15 @@ vLLM takes only `traceparent` and `tracestate` from HTTP, and a stamp counts onl
 with `SALT_MARK`, whose slash vLLM refuses in a client's `cache_salt`.
 """
 
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import cache
 from operator import attrgetter
 
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
-from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, Stamp
+from kvscope_runtime.contract.bundle import Budget
+from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, ScopeRule, Stamp
 
 STAMP_HEADER = "kvscope-stamp"
 OUTCOME_HEADER = "kvscope-outcome"
@@ -21,11 +23,25 @@ SALT_MARK = "kvscope/"
 CONFIGURE_METHOD = "kvscope_configure"
 STATS_METHOD = "kvscope_stats"
 
-POLICY = TypeAdapter(CachePolicy)
+_POLICY = TypeAdapter(CachePolicy)
 STATS = TypeAdapter(CacheStats)
 
 _stamp_after_salt = attrgetter(*(field.name for field in fields(Stamp)[1:]))
 _outcome_values = attrgetter(*(field.name for field in fields(Outcome)))
+
+
+def encode_policy(policy: CachePolicy) -> bytes:
+    return _POLICY.dump_json(policy, exclude_none=True)
+
+
+def decode_policy(data: bytes) -> CachePolicy:
+    """The model waits for this. Thousands of scopes share a few budgets, so each is validated once."""
+    document, budget = from_json(data), cache(Budget.model_validate_json)
+    scopes = {
+        scope: ScopeRule(rule["generation"], budget(to_json(rule["budget"])))
+        for scope, rule in document["scopes"].items()
+    }
+    return replace(_POLICY.validate_python(document | {"scopes": {}}), scopes=scopes)
 
 
 def encode_stamp(stamp: Stamp, ticket: int) -> tuple[str, str]:

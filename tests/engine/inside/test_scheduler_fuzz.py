@@ -44,6 +44,7 @@ class CheckedRig(Rig):
     def __init__(self, **options):
         super().__init__(blocks=BLOCKS, block_size=BLOCK, max_model_len=64, batch_tokens=64, **options)
         self.stamps, self.written = {}, {}
+        self.attention_groups = 1 if "mamba" in options.get("layout", ()) else 2
 
     def add(self, stamp, tokens, **options):
         request_id = super().add(stamp, tokens, **options)
@@ -55,7 +56,8 @@ class CheckedRig(Rig):
             request = self.scheduler.requests[request_id]
             end = request.num_computed_tokens
             tokens = sequence(request, end)
-            for table in self.scheduler.kv_cache_manager.get_block_ids(request_id):
+            # A Mamba layer's blocks hold states and not tokens, and are left to the owner check.
+            for table in self.scheduler.kv_cache_manager.get_block_ids(request_id)[: self.attention_groups]:
                 for index, block in enumerate(table[: -(-end // BLOCK)]):
                     state = tuple(tokens[: BLOCK * (index + 1)])
                     if BLOCK * (index + 1) > end - count:
@@ -92,7 +94,7 @@ class Machine(RuleBasedStateMachine):
         self.rig.configure(self.policy)
         for block in self.rig.pool.blocks:
             if block.block_hash is not None and not block.ref_cnt:
-                writer = self.rig.stamps[self.rig.written[block.block_id][1]]
+                writer = self.cache.owners[block.block_id]
                 assert writer.generation == self.rules[writer.scope].generation, "not purged"
                 assert writer.adapter_revision in {"", *self.policy.adapter_revisions}, "not purged"
 
@@ -121,9 +123,20 @@ class Machine(RuleBasedStateMachine):
             tokens = [*opening, *[random.choice([1, 2])] * random.choice([0, 0, 2, 4, 9, 21])] or [3]
             if self.requests and random.random() < 0.3:
                 tokens = [*random.choice(self.requests).all_token_ids[:36], 5]  # Anyone's next turn.
-            request_id = self.rig.add(who, tokens, max_tokens=random.choice([1, 6, 24]))
-            self.requests.append(self.rig.scheduler.kvscope.jobs[request_id].request)
+            self.add(who, tokens, max_tokens=random.choice([1, 6, 24]))
         self.run(random.randint(0, 30))
+
+    @rule(random=randoms)
+    def send_one_prompt_from_every_scope(self, random):
+        """They generate the same tokens, and those that are preempted look them up."""
+        tokens = random.choice(OPENINGS[:3])
+        for scope, scope_rule in self.rules.items():
+            self.add(stamp(scope, generation=scope_rule.generation), tokens, max_tokens=32)
+        self.run(random.randint(0, 60))
+
+    def add(self, who, tokens, **options):
+        request_id = self.rig.add(who, tokens, **options)
+        self.requests.append(self.rig.scheduler.kvscope.jobs[request_id].request)
 
     @rule(steps=st.integers(1, 40))
     def run(self, steps):
@@ -240,8 +253,12 @@ def test_no_hit_crosses_a_scope_no_block_leaks_and_every_request_ends(asynchrono
     }
 
 
-def test_the_same_holds_for_a_sliding_window_layout():
-    assert fuzz(examples=10, asynchronous=True, layout=("full", "window")) >= {"private hit", "preempted"}
+@pytest.mark.parametrize("layers", ["window", "mamba"])
+def test_the_same_holds_for_a_hybrid_layout(layers):
+    assert fuzz(examples=EXAMPLES // 4, asynchronous=True, layout=("full", layers)) >= {
+        "private hit",
+        "preempted",
+    }
 
 
 def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch):
@@ -254,4 +271,4 @@ def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch)
     monkeypatch.setattr(ScopedCache, "owns", lambda *_: True)
     monkeypatch.setattr(Machine, "teardown", lambda self: None)
     with pytest.raises(Leak):
-        fuzz(shrink=False)
+        fuzz(examples=500, shrink=False)
