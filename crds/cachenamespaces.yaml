@@ -99,7 +99,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be an image reference, such as registry.example.com/vllm-openai:v0.35.0
-                      rule: string(self).matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
+                      rule: self.matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
                     description: A vLLM image, 0.32 to 0.35. A tag is followed; the operator's default is kept until
                       the next roll.
                   certSecretRef:
@@ -282,7 +282,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be an image reference, such as registry.example.com/vllm-openai:v0.35.0
-                      rule: string(self).matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
+                      rule: self.matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
                     description: The kvscope image for the fetcher and runtime; the operator's default is kept until
                       the next roll.
                   resources:
@@ -297,7 +297,7 @@ spec:
                           x-kubernetes-validations:
                           - &id003
                             message: must be a quantity such as 1Gi
-                            rule: string(self).matches(r'^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$')
+                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
                       requests:
                         description: As in a container.
                         maxProperties: 16
@@ -308,7 +308,7 @@ spec:
                           x-kubernetes-validations:
                           - &id004
                             message: must be a quantity such as 1Gi
-                            rule: string(self).matches(r'^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$')
+                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
                     type: object
                     description: The fetcher's resources.
                   confirmTimeout:
@@ -317,7 +317,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                      rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     - message: must be 1s or longer
                       rule: duration(self) >= duration('1s')
                     default: 30s
@@ -326,7 +326,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                      rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     - message: must be 15s or longer
                       rule: duration(self) >= duration('15s')
                     description: A pod that has not heard from the operator for this long (15s or more) refuses
@@ -341,7 +341,7 @@ spec:
                     maxLength: 24
                     x-kubernetes-validations:
                     - message: must be a quantity such as 1Gi
-                      rule: string(self).matches(r'^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$')
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
                     description: The pool's size on each GPU; vLLM sizes it by default.
                   eviction:
                     description: 'Which idle block goes first: the least recently used, or the least likely to be
@@ -357,7 +357,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be a share from 0% to 90%
-                      rule: string(self).matches(r'^([1-8]?[0-9]%|90%)$')
+                      rule: self.matches(r'^([1-8]?[0-9]%|90%)$')
                     default: 25%
                 type: object
                 description: The size of the pool and how it is evicted.
@@ -489,7 +489,7 @@ spec:
                             type: string
                             x-kubernetes-validations:
                             - message: must be an https:// URL without credentials
-                              rule: string(self).matches(r'^(https://[^\s@]+)$')
+                              rule: self.matches(r'^(https://[^\s@]+)$')
                           audience:
                             description: A value that the token's `aud` must hold.
                             maxLength: 512
@@ -507,7 +507,7 @@ spec:
                             type: string
                             x-kubernetes-validations:
                             - message: must be an https:// URL without credentials
-                              rule: string(self).matches(r'^(https://[^\s@]+)$')
+                              rule: self.matches(r'^(https://[^\s@]+)$')
                             description: Where the issuer's keys are.
                           jwks:
                             maxLength: 32768
@@ -868,14 +868,14 @@ spec:
                     description: Extra pods during a roll; 0 where there is no spare GPU.
                     x-kubernetes-validations:
                     - message: must be a number of pods, or a share such as 25%
-                      rule: 'type(self) == int ? self >= 0 : self.matches(''^(100|[1-9]?[0-9])%$'')'
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^((100|[1-9]?[0-9])%)$'')'
                     default: 1
                   maxUnavailable:
                     x-kubernetes-int-or-string: true
                     maxLength: 4
                     x-kubernetes-validations:
                     - message: must be a number of pods, or a share such as 25%
-                      rule: 'type(self) == int ? self >= 0 : self.matches(''^(100|[1-9]?[0-9])%$'')'
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^((100|[1-9]?[0-9])%)$'')'
                     description: 'Pods that a roll may take away: 1 by default when `maxSurge` is 0, and otherwise
                       0.'
                   progressDeadline:
@@ -884,7 +884,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                      rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     - message: must be 1s or longer
                       rule: duration(self) >= duration('1s')
                     default: 1h
@@ -894,7 +894,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                      rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     default: 2m
                   pinnedVersion:
                     minimum: 1

@@ -70,7 +70,7 @@ spec:
                     x-kubernetes-validations: &id002
                     - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                         or pvc://claim/path
-                      rule: string(self).matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                      rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
                   endpoint:
                     maxLength: 512
                     minLength: 1
@@ -78,7 +78,7 @@ spec:
                     x-kubernetes-validations:
                     - &id003
                       message: must be an http:// or https:// URL without credentials; put those in secretRef
-                      rule: string(self).matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
+                      rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                     description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                   secretRef:
                     properties:
@@ -107,7 +107,7 @@ spec:
                     type: string
                     x-kubernetes-validations: &id004
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                      rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     - message: must be 1s or longer
                       rule: duration(self) >= duration('1s')
                     default: 60s
@@ -117,7 +117,7 @@ spec:
                     x-kubernetes-validations:
                     - &id005
                       message: 'must be sha256: and 64 lower-case hex digits'
-                      rule: string(self).matches(r'^(sha256:[0-9a-f]{64})$')
+                      rule: self.matches(r'^(sha256:[0-9a-f]{64})$')
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
                   exclude:
                     description: Glob patterns of files to leave out.
@@ -168,7 +168,7 @@ spec:
                         type: string
                         x-kubernetes-validations: &id006
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                          rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                          rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
                           rule: duration(self) >= duration('1s')
                         default: 2h
@@ -313,7 +313,7 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                  rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                  rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                 - message: must be 1s or longer
                   rule: duration(self) >= duration('1s')
                 default: 5m
@@ -387,7 +387,7 @@ spec:
                         x-kubernetes-validations: &id008
                         - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                             or pvc://claim/path
-                          rule: string(self).matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                          rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
                       endpoint:
                         maxLength: 512
                         minLength: 1
@@ -395,7 +395,7 @@ spec:
                         x-kubernetes-validations:
                         - &id009
                           message: must be an http:// or https:// URL without credentials; put those in secretRef
-                          rule: string(self).matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
+                          rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                         description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                       secretRef:
                         properties:
@@ -423,7 +423,7 @@ spec:
                         type: string
                         x-kubernetes-validations: &id010
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                          rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                          rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
                           rule: duration(self) >= duration('1s')
                         default: 60s

@@ -146,7 +146,7 @@ spec:
                     maxLength: 12
                     x-kubernetes-validations:
                     - message: must be a share from 0% to 100%, or a number of tokens
-                      rule: string(self).matches(r'^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$')
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$'')'
                     description: 'What is never evicted for another''s idle blocks: a share of the pool (`25%`)
                       or tokens (`8192`).'
                   limit:
@@ -154,7 +154,7 @@ spec:
                     maxLength: 12
                     x-kubernetes-validations:
                     - message: must be a share from 0% to 100%, or a number of tokens
-                      rule: string(self).matches(r'^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$')
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$'')'
                     - message: 'must be above zero; to turn reuse off, set scope: None'
                       rule: double(string(self).replace('%', '')) > 0.0
                     description: The cap on running and idle blocks together. At it, requests wait, though one always
@@ -164,7 +164,7 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                      rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     description: How long a request waits at the limit before it gets 429; without end by default.
                 type: object
                 x-kubernetes-validations:
@@ -180,7 +180,7 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
-                  rule: string(self).matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                  rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                 - message: must be 1s or longer
                   rule: duration(self) >= duration('1s')
                 description: Retire each scope's state this often, also while the operator is down.

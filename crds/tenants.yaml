@@ -118,7 +118,7 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: must be an https:// URL without credentials
-                        rule: string(self).matches(r'^(https://[^\s@]+)$')
+                        rule: self.matches(r'^(https://[^\s@]+)$')
                     audience:
                       description: A value that the token's `aud` must hold.
                       maxLength: 512
@@ -136,7 +136,7 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: must be an https:// URL without credentials
-                        rule: string(self).matches(r'^(https://[^\s@]+)$')
+                        rule: self.matches(r'^(https://[^\s@]+)$')
                       description: Where the issuer's keys are.
                     jwks:
                       maxLength: 32768

@@ -14,8 +14,6 @@ from kvscope.plan.world import Manifest
 logger = logging.getLogger(__name__)
 
 NAME = "kvscope-operator"
-# A leader stops at the deadline, well before another may take the Lease.
-_DURATION, _DEADLINE, _RENEW = 30, 20.0, 4.0
 
 
 class LeadershipLost(Exception):
@@ -23,9 +21,11 @@ class LeadershipLost(Exception):
 
 
 class Election:
-    def __init__(self, kube: Kube, namespace: str) -> None:
+    def __init__(self, kube: Kube, namespace: str, *, duration: int) -> None:
         self._kube = kube
         self._namespace = namespace
+        self._duration = duration
+        self._period = duration / 8
         self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._deadline = 0.0
         self._seen: tuple[str, float] = ("", 0.0)
@@ -35,16 +35,16 @@ class Election:
 
     async def acquire(self) -> None:
         while not await self._try():
-            await asyncio.sleep(_RENEW / 4)
+            await asyncio.sleep(self._period / 4)
         logger.info("leading as %s", self._identity)
 
     async def hold(self) -> None:
         while True:
-            await asyncio.sleep(min(_RENEW, self._deadline - time.monotonic()))
+            await asyncio.sleep(min(self._period, self._deadline - time.monotonic()))
             if not self.is_leading():
                 raise LeadershipLost(f"the Lease {self._namespace}/{NAME} was not renewed in time")
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._try(), min(2 * _RENEW, self._deadline - time.monotonic()))
+                await asyncio.wait_for(self._try(), min(2 * self._period, self._deadline - time.monotonic()))
 
     async def release(self) -> None:
         """Lets a standby take over at once."""
@@ -59,7 +59,7 @@ class Election:
         started = time.monotonic()
         spec = {
             "holderIdentity": self._identity,
-            "leaseDurationSeconds": _DURATION,
+            "leaseDurationSeconds": self._duration,
             "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         try:
@@ -83,7 +83,8 @@ class Election:
             if error.status != 409:
                 logger.warning("the Lease was not written: %s", error)
             return False
-        self._deadline = started + _DEADLINE
+        # A leader stops well before another may take the Lease.
+        self._deadline = started + self._duration * 2 / 3
         return True
 
     def _is_free(self, lease: Manifest) -> bool:
@@ -91,7 +92,7 @@ class Election:
         version, spec = lease["metadata"]["resourceVersion"], lease.get("spec", {})
         if version != self._seen[0]:
             self._seen = (version, time.monotonic())
-        expired: bool = time.monotonic() - self._seen[1] > spec.get("leaseDurationSeconds", _DURATION)
+        expired: bool = time.monotonic() - self._seen[1] > spec.get("leaseDurationSeconds", self._duration)
         return expired or spec.get("holderIdentity") in (None, "", self._identity)
 
     async def _update(self, lease: Manifest, spec: Manifest) -> None:

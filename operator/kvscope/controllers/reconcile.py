@@ -14,7 +14,7 @@ import aiohttp
 
 from kvscope.api.common import Resource
 from kvscope.controllers import metrics
-from kvscope.controllers.apply import target_of, write_all
+from kvscope.controllers.apply import Applier, target_of
 from kvscope.controllers.confirm import Confirmer
 from kvscope.controllers.gather import CHILDREN, COLLECTIONS, Collection, Snapshot
 from kvscope.controllers.kube import ApiError, Kube
@@ -54,6 +54,7 @@ class Reconciler:
         self._snapshot = Snapshot(context.kube, namespace)
         self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
         self._confirmer = Confirmer(context.kube, context.http, namespace, wake=self.wake)
+        self._applier = Applier(context.kube, namespace)
         self._reporter = Reporter(context.kube, wake=self.wake)
         self._failures: dict[str, Verdict] = {}
         self.resources: list[Resource] = []
@@ -125,6 +126,7 @@ class Reconciler:
             draw=partial(secrets.token_hex, 8),
             contacts=dict(self._confirmer.contacts),
             failures=self._failures,
+            applied=self._applier.applied,
             answers=dict(self._poller.answers),
         )
         self._snapshot.fill(world, latest=self._reporter.latest)
@@ -144,7 +146,7 @@ class Reconciler:
     async def _write(self, writes: list[Write]) -> Verdict | None:
         if not writes:
             return None
-        failure = await write_all(self._context.kube, writes)
+        failure = await self._applier.write_all(writes)
         # The next plan must see these writes, even before their watch events arrive.
         kinds = {target_of(write)["kind"] for write in writes}
         self._snapshot.invalidate(*(collection for collection in CHILDREN if collection.kind in kinds))

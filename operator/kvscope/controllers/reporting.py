@@ -11,7 +11,7 @@ from kvscope.api.adapter import Adapter
 from kvscope.api.common import Resource, Status
 from kvscope.api.model import Model
 from kvscope.controllers import metrics
-from kvscope.controllers.apply import emit
+from kvscope.controllers.events import emit
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.plan.writes import Event
 

@@ -77,7 +77,7 @@ async def run(settings: Settings) -> None:
         await stack.enter_async_context(server.serving(settings.http_address, health))
         duties = []
         if settings.leader_election:
-            election = Election(kube, settings.operator_namespace)
+            election = Election(kube, settings.operator_namespace, duration=settings.lease_seconds)
             stack.push_async_callback(election.release)
             await _first_of(election.acquire(), stop.wait())
             if stop.is_set():

@@ -103,7 +103,7 @@ def _policy_status(
     elif not serving.versions:
         verdict = waiting("CacheNamespaceNotReady", f"CacheNamespace {name} has no version yet")
     else:
-        epochs = {scope: serving.issue.scopes[scope].epoch for scope in circles}
+        epochs = {key: scope.epoch for key in circles if (scope := serving.issue.scopes.get(key))}
         epoch = epochs.get(f"group/{policy.name}") or short(digest_of([mark(policy), mark(serving.cache)]))
         digest = short(digest_of([policy.metadata.generation, mark(policy), epochs]))
         enforced = enforcement(policy.status.enforced, digest, confirmed=serving.confirmed, now=world.now)

@@ -63,8 +63,8 @@ def issue_bundles(
     keep_dropped = max(_KEEP_DROPPED, seconds(cache.spec.rollout.drain_timeout))
     max_age = cache.spec.runtime.max_policy_age
 
-    def build(version: Version, roster: Roster) -> BundleSet:
-        used = {tenant.scope for tenant in roster.tenants.values()}
+    def build(version: Version, issue: Issue) -> BundleSet:
+        roster = issue.roster
         identity = version.digest
         policy = bundle.Bundle(
             serial=serial,
@@ -82,8 +82,7 @@ def issue_bundles(
                 name: with_secret(
                     scope, sharing.circles[name], cache=cache, identity=identity, root_key=world.root_key
                 )
-                for name, scope in scopes.items()
-                if name in used
+                for name, scope in issue.scopes.items()
             },
             tenants=roster.tenants,
             gateways=roster.gateways,
@@ -101,9 +100,10 @@ def issue_bundles(
         roster = build_roster(
             cache, world, directory, sharing, key_salt=key_salt, previous=previous, limit=limit
         )
-        issue = Issue(roster, scopes, cautions)
+        used = {tenant.scope for tenant in roster.tenants.values()}
+        issue = Issue(roster, {name: scope for name, scope in scopes.items() if name in used}, cautions)
         for identity, version in versions.items():
-            wanted, stored = build(version, roster), fleet.stored(identity)
+            wanted, stored = build(version, issue), fleet.stored(identity)
             if stored and not fleet.rewound and _is_same(stored, wanted):
                 issue.bundles[identity] = stored
             else:

@@ -28,6 +28,8 @@ class Proofs:
 
     keys: dict[bytes, str] = field(default_factory=dict, repr=False)
     """From key to principal."""
+    offered: set[bytes] = field(default_factory=set, repr=False)
+    """All its keys, refused ones too: those still put another's in doubt."""
     tokens: list[TokenRule] = field(default_factory=list)
     problems: list[Verdict] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
@@ -107,6 +109,7 @@ class _Reader:
                     principals[self._key(ref, entry)].append(f"{ref.name}/{entry}")
                 except Blocked as blocked:
                     proofs.problems.append(blocked.verdict)
+        proofs.offered = set(principals)
         for key, holders in principals.items():
             if len(holders) > 1:
                 message = f"{listing(holders)} hold the same key, which is refused; give each its own"
@@ -168,7 +171,7 @@ _Clash = tuple[bytes | str, dict[str, Proofs]]
 def _clashes(parties: Mapping[str, Proofs]) -> list[_Clash]:
     holders: dict[bytes | str, dict[str, Proofs]] = defaultdict(dict)
     for party, proofs in parties.items():
-        for key in proofs.keys:
+        for key in proofs.offered:
             holders[key][party] = proofs
         for rule in proofs.tokens:
             holders[json.dumps([rule.issuer, rule.audience, rule.claims], sort_keys=True)][party] = proofs

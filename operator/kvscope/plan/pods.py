@@ -70,6 +70,8 @@ def container(
             else {"name": key, "valueFrom": value}
             for key, value in {"HOME": "/tmp", **env}.items()
         ],
+        # Stated, so that one added by hand counts as drift.
+        "envFrom": [],
         "volumeMounts": list(mounts),
         "resources": (resources or _HELPER_RESOURCES).declared(),
         "terminationMessagePolicy": "FallbackToLogsOnError",

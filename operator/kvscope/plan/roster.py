@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.common import Selector
+from kvscope.api.tenant import Credentials
 from kvscope.plan.credentials import Directory, KeySets, Proofs
 from kvscope.plan.sharing import Sharing
 from kvscope.plan.world import World
 from kvscope_runtime.contract.bundle import Bundle, Gateway, Tenant, TokenRule, key_digest
+from kvscope_runtime.contract.encoding import digest_of, short
 
 MAX_CREDENTIALS = 6000
 
@@ -40,7 +42,8 @@ def build_roster(
 
     gateways = tuple(
         Gateway(
-            name=f"gateway-{index}",
+            # Principals are told apart by this name, so it must not pass to the next gateway in the list.
+            name=f"{index}-{short(digest_of(spec.model_dump(include=set(Credentials.model_fields), exclude_defaults=True)))}",
             keys=digests(proofs),
             tokens=tuple(proofs.tokens),
             tenant_header=spec.tenant_header,

@@ -94,7 +94,7 @@ def plan_serving(cache: CacheNamespace, world: World, fleet: Fleet, directory: D
     serving.expectations = _expectations(serving)
     if roll and approved:
         serving.writes.append(_record_write(serving, roll))
-    serving.writes += [*_workload_writes(serving), *_pruning(serving)]
+    serving.writes += [*_workload_writes(serving, world), *_pruning(serving)]
     if cache.metadata.deletion_timestamp:
         # Pods that are left still get policy, but nothing that is being collected is made again.
         serving.writes = []
@@ -202,7 +202,7 @@ def _record_write(serving: Serving, record: Record) -> Write:
     return Apply(workload.controller_revision(cache, record, sequence=history.sequence + 1), None, (event,))
 
 
-def _workload_writes(serving: Serving) -> list[Write]:
+def _workload_writes(serving: Serving, world: World) -> list[Write]:
     cache, fleet = serving.cache, serving.fleet
     current, deployed = fleet.history.current, fleet.deployed
     if current is None:
@@ -221,7 +221,8 @@ def _workload_writes(serving: Serving) -> list[Write]:
     writes += [Delete(job) for job in fleet.all("Job") if job.name != job_name and not job.terminating]
     manifests = [*workload.services(cache), workload.disruption_budget(cache)]
     for manifest in [workload.deployment(cache, deployed), *manifests] if deployed else manifests:
-        writes += apply_if_changed(manifest, fleet.get(manifest["kind"], manifest["metadata"]["name"]))
+        existing = fleet.get(manifest["kind"], manifest["metadata"]["name"])
+        writes += apply_if_changed(manifest, existing, applied=world.applied)
     return writes
 
 

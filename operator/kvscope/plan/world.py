@@ -1,6 +1,6 @@
 """The input of a plan: one Kubernetes namespace as it was read, and what is known from outside it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -49,6 +49,12 @@ class Child:
     @property
     def status(self) -> Manifest:
         return self.manifest.get("status") or {}
+
+    @property
+    def edition(self) -> str:
+        """Changes with every edit, but not with a status where the kind keeps that apart."""
+        metadata = self.manifest["metadata"]
+        return f"{self.uid}/{metadata.get('generation') or metadata['resourceVersion']}"
 
     @property
     def terminating(self) -> bool:
@@ -111,6 +117,8 @@ class World:
     """By pod uid; absent until the first call has ended."""
     failures: Mapping[str, Verdict] = field(default_factory=dict)
     """By CacheNamespace uid: why a write of the last plan failed."""
+    applied: Collection[str] = ()
+    """The editions in which the operator's own writes left children."""
     answers: Mapping[str, Answer] = field(default_factory=dict, repr=False)
     asked: dict[str, Lookup] = field(default_factory=dict, repr=False)
 

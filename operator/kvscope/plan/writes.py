@@ -1,5 +1,6 @@
 """The output of a plan: what to write, and what to expect of pods."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,11 +78,18 @@ def child_manifest(
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
 
-def apply_if_changed(manifest: Manifest, existing: Child | None) -> list[Write]:
-    """The annotation shows a field that is no longer wanted; the comparison shows an edit by hand."""
-    annotations = {**manifest["metadata"]["annotations"], names.APPLIED: short(digest_of(manifest))}
+def apply_if_changed(manifest: Manifest, existing: Child | None, *, applied: Collection[str]) -> list[Write]:
+    """The annotation shows a change of plan, and the comparison an edit by hand.
+
+    A difference that the operator's own write left is an admission webhook's, and is not fought.
+    """
+    digest = short(digest_of(manifest))
+    annotations = {**manifest["metadata"]["annotations"], names.APPLIED: digest}
     manifest = {**manifest, "metadata": {**manifest["metadata"], "annotations": annotations}}
-    return [] if existing and covers(existing.manifest, manifest) else [Apply(manifest, existing)]
+    same_plan = existing is not None and existing.annotation(names.APPLIED) == digest
+    if existing and same_plan and (existing.edition in applied or covers(existing.manifest, manifest)):
+        return []
+    return [Apply(manifest, existing)]
 
 
 def covers(actual: Any, wanted: Any) -> bool:

@@ -1,0 +1,19 @@
+"""What the real gate would do with a caller under a given bundle."""
+
+import time
+
+from kvscope_runtime.gate import salts
+from kvscope_runtime.gate.errors import Refusal
+from kvscope_runtime.gate.headers import RequestHeaders
+
+
+def salt_of(policy, key, headers=()):
+    """The salt that a caller's requests get, or the HTTP status with which it is refused."""
+    pairs = [("authorization", f"Bearer {key}"), *headers]
+    now = time.time()
+    try:
+        caller = policy.authenticate(RequestHeaders([(k.encode(), v.encode()) for k, v in pairs]), now=now)
+        uid, name, scope = policy.admit(caller)
+    except Refusal as refusal:
+        return refusal.status
+    return salts.stamp(name, scope, caller, tenant_uid=uid, now=now).salt
