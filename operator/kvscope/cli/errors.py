@@ -1,7 +1,7 @@
 """Exit codes, and the one error that a command shows as a line in place of a traceback."""
 
 NO = 1
-"""The command ran, and its answer is no: not valid, not Ready, not found, not in time, or there are changes."""
+"""The command ran, and its answer is no: not valid, not Ready, not found, not in time, or changed."""
 TROUBLE = 2
 """The command could not do its work: bad arguments, no cluster, no permission."""
 

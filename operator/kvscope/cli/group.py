@@ -1,23 +1,35 @@
-"""A group of commands that takes kubectl's flags before a command's name too."""
+"""A group of commands that behaves as kubectl's do: flags may come first, and an error is one line."""
 
 from typing import Any
 
+import typer
 from typer.core import TyperGroup
 
+from kvscope.cli.errors import CliError
 from kvscope.cli.options import KUBECTL_FLAGS
 
 LOOK = "Look"
 CHECK = "Check files"
 ACT = "Act"
 """The headings in `--help`."""
+_ORDER = ("status", "history", "explain", "top", "verify", "validate", "diff", "simulate", "rotate")
 
 
 class KubectlGroup(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, command_first(args))
 
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CliError as error:
+            from kvscope.cli.output import say
+
+            say(("error: ", "bold red"), str(error))
+            raise typer.Exit(error.code) from None
+
     def list_commands(self, ctx: Any) -> list[str]:
-        return sorted(self.commands)
+        return sorted(self.commands, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
 
 
 def command_first(args: list[str]) -> list[str]:

@@ -2,13 +2,11 @@
 
 import importlib
 import pkgutil
-import sys
 from typing import Annotated
 
 import typer
 
 from kvscope.cli import commands
-from kvscope.cli.errors import CliError
 from kvscope.cli.group import KubectlGroup
 
 
@@ -46,10 +44,4 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
-    try:
-        build()()
-    except CliError as error:
-        from kvscope.cli.output import say
-
-        say(("error: ", "bold red"), str(error))
-        sys.exit(error.code)
+    build()()

@@ -83,8 +83,8 @@ def duration(text: str) -> float:
         raise typer.BadParameter("must be a duration of 1s or more, such as 30s or 1h30m") from None
 
 
-def _checked_duration(ctx: typer.Context, text: str) -> str:
-    if not ctx.resilient_parsing:
+def _checked_duration(ctx: typer.Context, text: str | None) -> str | None:
+    if text is not None and not ctx.resilient_parsing:
         duration(text)
     return text
 

@@ -83,6 +83,10 @@ def paragraphs(blocks: Iterable[Sequence[Part]]) -> list[Part]:
     return [part for block in blocks if block for part in ("", *block)][1:]
 
 
+def section(title: Part, texts: Sequence[str]) -> list[Part]:
+    return [title, *(f"  {text}" for text in texts)] if texts else []
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

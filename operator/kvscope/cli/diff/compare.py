@@ -1,0 +1,170 @@
+"""Sets the plan for the live namespace beside the plan for the files."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from kvscope.cli.cluster import Cluster
+from kvscope.cli.diff import scopes
+from kvscope.cli.diff.answers import UNKNOWN_IMAGE, Answers, defaults_in_use
+from kvscope.cli.diff.forecast import Forecast, forecast
+from kvscope.cli.diff.overlay import overlay
+from kvscope.cli.diff.report import CacheDiff, Cold, NamespaceDiff, NewSharing, Roll
+from kvscope.cli.errors import CliError
+from kvscope.cli.validation import Declared
+from kvscope.plan.credentials import Proofs
+from kvscope.plan.serving import Serving
+from kvscope.plan.verdicts import listing
+from kvscope_runtime.contract.bundle import Adapter, Bundle
+from kvscope_runtime.contract.encoding import short
+
+
+async def diff(
+    cluster: Cluster, objects: Sequence[Declared], *, prune: bool, offline: bool, timeout: float
+) -> list[NamespaceDiff]:
+    cluster.kube.may_write = lambda: False
+    by_namespace = defaultdict(list)
+    for declared in objects:
+        by_namespace[declared.namespace or cluster.namespace].append(declared)
+    return [
+        await _namespace(replace(cluster, namespace=name), own, prune=prune, offline=offline, timeout=timeout)
+        for name, own in sorted(by_namespace.items())
+    ]
+
+
+async def _namespace(
+    cluster: Cluster, objects: Sequence[Declared], *, prune: bool, offline: bool, timeout: float
+) -> NamespaceDiff:
+    if len({(each.kind, each.name) for each in objects}) < len(objects):
+        raise CliError(
+            f"an object is given both with and without the namespace {cluster.namespace}; keep one"
+        )
+    worlds = await overlay(cluster, objects, prune=prune)
+    worlds.before.defaults = worlds.after.defaults = defaults_in_use(worlds.before)
+    answers = Answers(cluster, worlds, offline=offline, timeout=timeout)
+    before = await forecast(worlds.before, answers.recall)
+    after = await forecast(worlds.after, answers.find)
+    known = set(before.problems())
+    names = sorted(worlds.before.caches.keys() | worlds.after.caches.keys())
+    return NamespaceDiff(
+        name=cluster.namespace,
+        changes=worlds.changes,
+        cache_namespaces=[_cache(name, before, after, worlds.unknown) for name in names],
+        credentials=list(_credentials(before.first.directory.tenants, after.first.directory.tenants)),
+        problems=[problem for problem in after.problems() if problem not in known],
+        unknown=list(dict.fromkeys(worlds.unknown)),
+        not_in_files=worlds.not_in_files,
+    )
+
+
+def _cache(name: str, before: Forecast, after: Forecast, unknown: list[str]) -> CacheDiff:
+    old, new = before.final.servings.get(name), after.final.servings.get(name)
+    was, will = (sorted(serving.sharing.scope_of) if serving else [] for serving in (old, new))
+    result = CacheDiff(
+        name=name,
+        action="update" if old and new else "create" if new else "delete",
+        replicas=(old.cache.spec.replicas if old else 0, new.cache.spec.replicas if new else 0),
+        admitted=sorted(set(will) - set(was)),
+        refused=sorted(set(was) - set(will)),
+    )
+    if new is None:
+        return result
+    result.new_sharing = [*scopes.new_sharing(old, new), *_new_prefixes(old, new)]
+    result.roll = _roll(before.first.servings.get(name), after.first.servings[name], unknown)
+    if old is None:
+        return result
+    staying = sorted(set(was) & set(will))
+    if result.roll and result.roll.pods_restarted and staying:
+        cause = "the new version starts empty" if result.roll.new_version else "restarted pods start empty"
+        result.cold.append(Cold(staying, cause))
+    result.cold += scopes.gone_cold(old, new)
+    result.other += scopes.budget_changes(old, new)
+    if (old_bundle := _bundle(old)) and (new_bundle := _bundle(new)):
+        _adapters(result, old_bundle, new_bundle, staying, manual=new.cache.spec.rollout.approval == "Manual")
+        result.other += _settings(old, new, old_bundle, new_bundle)
+    return result
+
+
+def _roll(old: Serving | None, new: Serving, unknown: list[str]) -> Roll | None:
+    roll, current = new.roll, new.fleet.history.current
+    if roll is None:
+        return None
+    # A roll that is due anyway is not the files' doing, unless they approve it.
+    if old and old.roll and old.roll.digest == roll.digest and not (old.pending and not new.pending):
+        return None
+    if current and roll.engine_image == UNKNOWN_IMAGE:
+        unknown.append(
+            f"the operator's default engine image is not known; it is taken to be new to {new.cache.name}"
+        )
+    new_version = current is None or current.version.digest != roll.version.digest
+    # Going back to a record whose pods still run keeps those pods.
+    returns = new_version and any(record.digest == roll.digest for record in new.fleet.history.records)
+    pods = [pod for pod in new.fleet.pods if not pod.child.terminating]
+    kept = sum(returns and pod.identity == short(roll.version.digest) for pod in pods)
+    return Roll(roll.version.number, new_version, roll.cause, len(pods) - kept, new.pending is not None)
+
+
+def _bundle(serving: Serving) -> Bundle | None:
+    version = serving.version
+    return serving.issue.bundles[short(version.digest)].bundle if version else None
+
+
+def _new_prefixes(old: Serving | None, new: Serving) -> Iterator[NewSharing]:
+    """Whatever a prefix holds is no longer private, so an edited one counts as new."""
+    before, after = old and _bundle(old), _bundle(new)
+    for prefix in after.public_prefixes if after else ():
+        if not before or prefix not in before.public_prefixes:
+            yield NewSharing("PublicPrefix", prefix.name, [[name] for name in sorted(new.sharing.scope_of)])
+
+
+def _adapters(result: CacheDiff, old: Bundle, new: Bundle, staying: list[str], *, manual: bool) -> None:
+    def callers(adapter: Adapter) -> set[str]:
+        return set(staying) & set(staying if adapter.tenants is None else adapter.tenants)
+
+    before, after = ({adapter.name: adapter for adapter in bundle.adapters} for bundle in (old, new))
+    result.other += [f"Adapter {name} is no longer served" for name in before if name not in after]
+    for name, adapter in after.items():
+        was, revision = before.get(name), adapter.revisions[0].revision
+        if was is None:
+            result.other.append(f"Adapter {name} is loaded, at {revision}")
+            continue
+        if was.active != adapter.active:
+            approval = ", once approved" if manual else ""
+            result.other.append(f"Adapter {name} moves to {revision} with no restart{approval}")
+            if losing := sorted(callers(was) & callers(adapter)):
+                result.cold.append(Cold(losing, "it has a new revision", adapter=name))
+        if opened := sorted(callers(adapter) - callers(was)):
+            result.other.append(f"Adapter {name} opens to {listing(opened)}")
+        if closed := sorted(callers(was) - callers(adapter)):
+            result.other.append(f"Adapter {name} closes to {listing(closed)}")
+        result.other += _dropped_names(was.served_names, adapter.served_names)
+
+
+def _settings(old: Serving, new: Serving, before: Bundle, after: Bundle) -> Iterator[str]:
+    yield from _dropped_names(before.served_names, after.served_names)
+    kept = {prefix.name for prefix in after.public_prefixes}
+    yield from (f"the prefix {p.name} is private again" for p in before.public_prefixes if p.name not in kept)
+    if old.cache.spec.gateways != new.cache.spec.gateways or before.gateways != after.gateways:
+        yield "the gateways' credentials, or the tenants that they may speak for, change"
+
+
+def _dropped_names(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    return (f"the model name {name} is no longer served" for name in old if name not in new)
+
+
+def _credentials(before: Mapping[str, Proofs], after: Mapping[str, Proofs]) -> Iterator[str]:
+    """Whoever gains a credential of a Tenant can reuse its state."""
+    for tenant in sorted(before.keys() & after.keys()):
+        old, new = ({who: key for key, who in proofs[tenant].keys.items()} for proofs in (before, after))
+        changes = {
+            "gains the key": sorted(new.keys() - old.keys()),
+            "loses the key": sorted(old.keys() - new.keys()),
+            "replaces the key": sorted(who for who in old.keys() & new.keys() if old[who] != new[who]),
+            "gains tokens of": _token_rules(after[tenant], without=before[tenant]),
+            "loses tokens of": _token_rules(before[tenant], without=after[tenant]),
+        }
+        yield from (f"Tenant {tenant} {verb} {listing(which)}" for verb, which in changes.items() if which)
+
+
+def _token_rules(proofs: Proofs, *, without: Proofs) -> list[str]:
+    return [rule.claims.get("sub", rule.issuer) for rule in proofs.tokens if rule not in without.tokens]

@@ -1,0 +1,83 @@
+"""Iterates the pure plan as the operator would: resolve, record the roll, and see what is reported."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kvscope.api.common import Resource
+from kvscope.cli.diff.answers import NOT_KNOWN
+from kvscope.cli.diff.overlay import copy_of
+from kvscope.plan import pins, workload
+from kvscope.plan.lookups import Answer, Lookup
+from kvscope.plan.namespace import Plan, plan_namespace
+from kvscope.plan.serving import Serving
+from kvscope.plan.verdicts import timestamp
+from kvscope.plan.world import Child, World
+
+R = TypeVar("R", bound=Resource)
+Answerer = Callable[[Lookup], Awaitable[Answer]]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    first: Plan
+    """With the sources resolved and the pods as they are: it says what would roll."""
+    final: Plan
+    """With every roll approved and done."""
+
+    def problems(self) -> list[str]:
+        return list(_problems(self.final))
+
+
+async def forecast(world: World, answer: Answerer) -> Forecast:
+    first = await _settle(world, answer)
+    later = copy_of(world)
+    later.children = {name: _history_after(serving, world) for name, serving in first.servings.items()}
+    later.caches = {name: _unreported(cache) for name, cache in later.caches.items()}
+    return Forecast(first, await _settle(later, answer))
+
+
+async def _settle(world: World, answer: Answerer) -> Plan:
+    while True:
+        for name, model in world.models.items():
+            world.models[name] = model.model_copy(
+                update={"status": pins.model_status(model, world) or model.status}
+            )
+        for name, adapter in world.adapters.items():
+            status = adapter.status.model_copy(update={"resolved": pins.resolve_adapter(adapter, world).pin})
+            world.adapters[name] = adapter.model_copy(update={"status": status})
+        plan = plan_namespace(world)
+        for error in plan.errors.values():
+            raise error
+        open_questions = {key: lookup for key, lookup in world.asked.items() if key not in world.answers}
+        if not open_questions:
+            return plan
+        answers = await asyncio.gather(*map(answer, open_questions.values()))
+        world.answers = {**world.answers, **dict(zip(open_questions, answers, strict=True))}
+
+
+def _history_after(serving: Serving, world: World) -> list[Child]:
+    history = serving.fleet.history
+    if serving.roll is None:
+        return history.revisions
+    manifest = workload.controller_revision(serving.cache, serving.roll, sequence=history.sequence + 1)
+    manifest["metadata"] |= {"uid": "new", "creationTimestamp": timestamp(world.now)}
+    return [Child(manifest, record=serving.roll), *history.revisions]
+
+
+def _unreported(resource: R) -> R:
+    """A plan leaves an observed status alone while it waits to hear from pods."""
+    return resource.model_copy(
+        update={"status": resource.status.model_copy(update={"observed_generation": -1})}
+    )
+
+
+def _problems(plan: Plan) -> Iterator[str]:
+    """What needs a person: a stall, a warning or a reference to nothing. Waiting for pods is none."""
+    statuses = {resource.uid: status for resource, status in plan.statuses()}
+    for resource in plan.world.resources():
+        for condition in statuses.get(resource.uid, resource.status).conditions:
+            passing = condition.type == "Reconciling" and not condition.reason.endswith("NotFound")
+            if condition.type != "Ready" and not passing and NOT_KNOWN.message not in condition.message:
+                yield f"{resource.kind} {resource.name}: {condition.message}"

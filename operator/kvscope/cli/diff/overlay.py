@@ -1,0 +1,169 @@
+"""Reads a namespace, and makes a second world in which the files are applied."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kvscope.api import names
+from kvscope.api.common import Resource
+from kvscope.api.kinds import KINDS
+from kvscope.cli.cluster import Cluster
+from kvscope.cli.diff.merging import applied, differences
+from kvscope.cli.diff.report import Change
+from kvscope.cli.errors import CliError
+from kvscope.cli.validation import DATA_KINDS, Declared, is_watched, references
+from kvscope.controllers import gather
+from kvscope.controllers.kube import ApiError, path_of
+from kvscope.plan.verdicts import listing, timestamp
+from kvscope.plan.world import Manifest, Unreadable, World
+
+Entries = dict[str, Mapping[str, bytes]]
+
+
+@dataclass
+class Worlds:
+    before: World
+    after: World
+    changes: list[Change] = field(default_factory=list)
+    not_in_files: list[str] = field(default_factory=list)
+    hidden: set[str] = field(default_factory=set)
+    """Secrets that exist as stand-ins only, since the user may not read them or the files encrypt them."""
+    unknown: list[str] = field(default_factory=list)
+
+
+async def overlay(cluster: Cluster, objects: Sequence[Declared], *, prune: bool) -> Worlds:
+    before, may_read_secrets = await _read(cluster)
+    if before.unreadable:
+        broken = before.unreadable[0]
+        raise CliError(f"cannot read {broken.resource.name} ({broken.error}); use the operator's release")
+    worlds = Worlds(before, copy_of(before))
+    for kind in KINDS:
+        declared = [each for each in objects if each.kind == kind]
+        live = await _with_managed_fields(cluster, kind) if declared else {}
+        for each in declared:
+            _apply_resource(worlds, each, live.get(each.name))
+        for name in sorted(_of_kind(before, kind).keys() - {each.name for each in declared}):
+            if prune:
+                del _of_kind(worlds.after, kind)[name]
+                worlds.changes.append(Change("delete", kind, name))
+            else:
+                worlds.not_in_files.append(f"{kind} {name}")
+    for each in objects:
+        if each.kind in DATA_KINDS:
+            await _apply_data(cluster, worlds, each, readable=may_read_secrets or each.kind != "Secret")
+    _stand_in_for_secrets(worlds, every=not may_read_secrets)
+    return worlds
+
+
+def copy_of(world: World) -> World:
+    maps = ("models", "adapters", "tenants", "policies", "caches", "secrets", "config_maps", "children")
+    copies: dict[str, Any] = {name: dict(getattr(world, name)) for name in maps}
+    return replace(world, **copies, asked={})
+
+
+def _of_kind(world: World, kind: str) -> dict[str, Any]:
+    maps = (world.models, world.adapters, world.tenants, world.policies, world.caches)
+    of_kind: dict[str, Any] = dict(zip(KINDS, maps, strict=True))[kind]  # type: ignore[assignment]
+    return of_kind
+
+
+async def _read(cluster: Cluster) -> tuple[World, bool]:
+    world = await cluster.world("Pod", "ControllerRevision", "Deployment", collections=[gather.CONFIG_MAPS])
+    try:
+        found = await cluster.list("Secret", selector=gather.SECRETS.selector)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return world, False
+    world.secrets = {item["metadata"]["name"]: gather.decode_entries(item) for item in found}
+    return world, True
+
+
+async def _with_managed_fields(cluster: Cluster, kind: str) -> dict[str, Manifest]:
+    page = await cluster.kube.json("GET", path_of(kind, cluster.namespace))
+    return {item["metadata"]["name"]: item for item in page["items"]}
+
+
+def _apply_resource(worlds: Worlds, declared: Declared, live: Manifest | None) -> None:
+    kind, name = declared.kind, declared.name
+    old = _of_kind(worlds.before, kind).get(name)
+    if old is None or live is None:
+        born = {"uid": f"new/{kind}/{name}", "creationTimestamp": timestamp(worlds.before.now)}
+        live = {"metadata": {"name": name, "namespace": worlds.before.namespace, **born}}
+    new = gather.decode_resource(applied(declared.manifest, live))
+    if isinstance(new, Unreadable):
+        raise CliError(f"{kind} {name} would be invalid once merged with the live object: {new.error}")
+    _of_kind(worlds.after, kind)[name] = new
+    if old is None:
+        worlds.changes.append(Change("create", kind, name))
+    elif fields := list(differences(_meaning(old), _meaning(new))):
+        worlds.changes.append(Change("update", kind, name, fields))
+
+
+def _meaning(resource: Resource) -> Manifest:
+    """Of the annotations, only kvscope's own mean anything to it."""
+    content = resource.dump()
+    requests = {k: v for k, v in resource.metadata.annotations.items() if k.startswith(f"{names.GROUP}/")}
+    return {
+        "spec": content["spec"],
+        "metadata": {"labels": resource.metadata.labels, "annotations": requests},
+    }
+
+
+async def _apply_data(cluster: Cluster, worlds: Worlds, declared: Declared, *, readable: bool) -> None:
+    kind, name = declared.kind, declared.name
+    entries = _entries(worlds.after, kind)
+    old = entries.get(name)
+    if old is None and not is_watched(declared.manifest):
+        return
+    if "sops" in declared.manifest:
+        worlds.unknown.append(f"{kind} {name} is encrypted, so what changes in it is not known")
+        worlds.hidden |= {name} if old is None and kind == "Secret" else set()
+    elif not readable:
+        worlds.hidden.add(name)
+    else:
+        live = await cluster.kube.get(kind, cluster.namespace, name)
+        merged = applied(declared.manifest, live) if live else declared.manifest
+        new = gather.decode_entries(merged)
+        if not is_watched(merged):
+            entries.pop(name, None)
+            worlds.changes.append(Change("update", kind, name, ["metadata.labels"]))
+        elif new != old:
+            entries[name] = new
+            fields = list(differences(old, new, "data")) if old is not None else ["metadata.labels"]
+            worlds.changes.append(
+                Change("update", kind, name, fields) if live else Change("create", kind, name)
+            )
+
+
+def _entries(world: World, kind: str) -> Entries:
+    entries = world.secrets if kind == "Secret" else world.config_maps
+    assert isinstance(entries, dict)
+    return entries
+
+
+def _stand_in_for_secrets(worlds: Worlds, *, every: bool) -> None:
+    """A Secret that cannot be seen is taken to be in order, or its absence would hide every other effect."""
+    in_files = set(worlds.hidden)
+    used = [_secrets_used(world) for world in (worlds.before, worlds.after)]
+    if every:
+        worlds.hidden |= used[0] | used[1]
+    for world in (worlds.before, worlds.after):
+        holders = [
+            *(t.spec for t in world.tenants.values()),
+            *(g for c in world.caches.values() for g in c.spec.gateways),
+        ]
+        keys = {entry.secret_ref.name for holder in holders for entry in holder.api_keys}
+        for name in worlds.hidden:
+            stand_in = {} if name in keys else dict.fromkeys(("ca.crt", "tls.crt", "tls.key"), b"")
+            _entries(world, "Secret")[name] = stand_in
+    if every and (unseen := sorted(in_files | (used[0] ^ used[1]))):
+        worlds.unknown.append(
+            f"you may not list Secrets, so whether {listing(unseen)} exist or change, "
+            "and which keys would come or go, is not known"
+        )
+
+
+def _secrets_used(world: World) -> set[str]:
+    specs = (resource.dump()["spec"] for resource in world.resources())
+    return {name for spec in specs for kind, name in references(spec) if kind == "Secret"}

@@ -1,0 +1,82 @@
+"""Compares who shares with whom in two plans of one CacheNamespace."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kvscope.api import names
+from kvscope.api.sharing_policy import Budget
+from kvscope.cli.diff.report import Cold, NewSharing
+from kvscope.plan.serving import Serving
+from kvscope.plan.sharing import Circle
+from kvscope.plan.verdicts import listing
+
+_KEPT_APART = ("Principal", "None")
+
+
+def new_sharing(old: Serving | None, new: Serving) -> Iterator[NewSharing]:
+    scope_before = old.sharing.scope_of if old else {}
+    joined = []
+    for scope, circle in new.sharing.circles.items():
+        parties = defaultdict(list)
+        for member in circle.members:
+            parties[scope_before.get(member.name, member.name)].append(member.name)
+            was = (
+                old.sharing.circles[scope_before[member.name]]
+                if old and member.name in scope_before
+                else None
+            )
+            if was and was.kind in _KEPT_APART and circle.kind not in _KEPT_APART:
+                joined.append(member.name)
+        if len(parties) > 1:
+            yield NewSharing("Tenants", scope, sorted(parties.values(), key=len))
+    if joined:
+        yield NewSharing("Principals", "", [sorted(joined)])
+
+
+def gone_cold(old: Serving, new: Serving) -> list[Cold]:
+    """A scope keeps its epoch exactly as long as it keeps its name and its basis."""
+    by_cause = defaultdict(list)
+    causes: dict[tuple[str, str], str] = {}
+    for tenant, was, will in _staying(old, new):
+        if was == will and old.issue.scopes[was].basis == new.issue.scopes[will].basis:
+            continue
+        before, after = old.sharing.circles[was], new.sharing.circles[will]
+        if before.kind != "None":
+            if (was, will) not in causes:
+                causes[was, will] = _cause(before, after)
+            by_cause[causes[was, will]].append(tenant)
+    return [Cold(tenants, cause) for cause, tenants in by_cause.items()]
+
+
+def budget_changes(old: Serving, new: Serving) -> Iterator[str]:
+    by_change = defaultdict(list)
+    for tenant, was, will in _staying(old, new):
+        budgets = old.sharing.circles[was].policy.spec.budget, new.sharing.circles[will].policy.spec.budget
+        if budgets[0] != budgets[1]:
+            by_change[budgets].append(tenant)
+    for (before, after), tenants in by_change.items():
+        yield f"the budget of {listing(tenants)} goes from {_terms(before)} to {_terms(after)}"
+
+
+def _staying(old: Serving, new: Serving) -> Iterator[tuple[str, str, str]]:
+    """Each Tenant that both admit, with its scope in each."""
+    for tenant, scope in new.sharing.scope_of.items():
+        if tenant in old.sharing.scope_of:
+            yield tenant, old.sharing.scope_of[tenant], scope
+
+
+def _terms(budget: Budget | None) -> str:
+    terms = budget.dump() if budget else {}
+    return " and ".join(f"{name} {amount}" for name, amount in terms.items()) or "none"
+
+
+def _cause(old: Circle, new: Circle) -> str:
+    if old.kind != new.kind:
+        return f"the scope changes from {old.kind} to {new.kind}"
+    if old.policy.name != new.policy.name:
+        return f"SharingPolicy {new.policy.name} takes over from {old.policy.name}"
+    if [member.name for member in old.members] != [member.name for member in new.members]:
+        return f"the members of {new.policy.name} change"
+    if old.policy.spec.rotate_every != new.policy.spec.rotate_every:
+        return f"rotateEvery of {new.policy.name} changes"
+    return f"a {names.ROTATE} annotation changes"
