@@ -36,7 +36,7 @@ def report(name, server, options):
 
 
 def _figure(value):
-    return "-" if value is None else f"{value:.2g}"
+    return "other tokens" if value is None else f"{value:.2g}"
 
 
 def main():

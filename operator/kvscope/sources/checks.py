@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 from kvscope.sources.protocol import Entry, SourceError
 from kvscope_runtime.contract.files import ADAPTER_FILES, Role, part_of
@@ -13,6 +14,7 @@ from kvscope_runtime.fetch.reader import Reader, read_exactly
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 _INDEX_SUFFIX = ".safetensors.index.json"
 _JSON_LIMIT = 100_000_000  # The limit of the safetensors format on its header.
+_MAX_JSON_VALUES = 1_000_000  # The largest models have about 200,000 tensors.
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -64,7 +66,7 @@ def check_indexes(reader: Reader, entries: Sequence[Entry]) -> None:
             continue
         folder = index.path[: index.path.rfind("/") + 1]
         try:
-            weight_map = json.loads(_head(reader, index, _JSON_LIMIT))["weight_map"]
+            weight_map = _parse(_head(reader, index, _JSON_LIMIT))["weight_map"]
             missing = sorted({folder + shard for shard in weight_map.values()} - paths)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise _incomplete(f"has a {index.path} that is not an index of weights") from None
@@ -83,13 +85,20 @@ def check_not_truncated(reader: Reader, weights: Entry) -> None:
     if length > _JSON_LIMIT:
         raise _incomplete(f"has a {weights.path} that is not in the safetensors format")
     try:
-        header = json.loads(_head(reader, weights, length)[8:])
+        header = _parse(_head(reader, weights, length)[8:])
         ends = [tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"]
         length += max(ends, default=0)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _incomplete(f"has a {weights.path} whose header cannot be read") from None
     if weights.size != length:
         raise _incomplete(f"has {weights.size:,} bytes of {weights.path}, whose header says {length:,}")
+
+
+def _parse(data: bytes) -> Any:
+    """Counts first: parsed, a long list of empty lists would take gigabytes of the operator's memory."""
+    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
+        raise ValueError("too many values")
+    return json.loads(data)
 
 
 def _head(reader: Reader, entry: Entry, size: int) -> bytes:

@@ -8,6 +8,8 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from operator import attrgetter
 
 from pydantic import ValidationError
 
@@ -128,14 +130,11 @@ def _snapshot(
 
 
 def _list(source: Source, request: SourceRequest) -> Sequence[Entry]:
-    """The marker is no part of the content, so that writing it again changes no digest."""
+    """A marker is content only if it would be so anyway, as an `adapter_config.json` that is written last."""
     marker = request.ready_marker
-
-    def wanted(path: str) -> bool:
-        return path == marker or is_selected(path, role=request.role, exclude=request.exclude)
-
-    listed = sorted(source.entries(wanted), key=lambda entry: entry.path)
-    entries = [entry for entry in listed if entry.path != marker]
+    selected = partial(is_selected, role=request.role, exclude=request.exclude)
+    listed = sorted(source.entries(lambda path: path == marker or selected(path)), key=attrgetter("path"))
+    entries = [entry for entry in listed if selected(entry.path)]
     if len(entries) > MAX_FILES:
         raise too_many_files(MAX_FILES)
     for entry in entries:
@@ -153,8 +152,8 @@ def _file(entry: Entry, sha256: str) -> File:
     except ValidationError:
         raise SourceError(
             "InvalidContent",
-            f"the file {entry.path[:200]!r} has a name that could leave its folder, or no valid size and "
-            "digest; rename or exclude it",
+            f"the file {entry.path[:200]!r} has a name that is too long or could leave its folder, "
+            "or no valid hash; rename or exclude it",
         ) from None
 
 

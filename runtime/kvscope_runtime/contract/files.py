@@ -42,10 +42,10 @@ _FOLDERS = (
 
 
 class File(Document):
-    path: str
+    path: str = Field(max_length=255)
     size: int = Field(ge=0)
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
-    ref: str = ""
+    ref: str = Field(default="", max_length=1100)
     """How the source names this content (a blob id, an S3 version id). Not part of any digest."""
 
     @field_validator("path")

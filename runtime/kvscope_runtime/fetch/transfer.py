@@ -9,9 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from kvscope_runtime.contract.files import File, seal_time
-from kvscope_runtime.fetch.reader import Reader, mismatch, read_exactly
-
-_BATCH_SIZE = 4 << 20
+from kvscope_runtime.fetch.reader import CHUNK_SIZE, Reader, mismatch, read_exactly
 
 
 class Cancelled(Exception):
@@ -68,7 +66,7 @@ def _batches(chunks: Iterable[bytes], stop: threading.Event) -> Iterator[bytes]:
             raise Cancelled
         pending.append(chunk)
         size += len(chunk)
-        if size >= _BATCH_SIZE:
+        if size >= CHUNK_SIZE:
             yield b"".join(pending)
             pending, size = [], 0
     yield b"".join(pending)

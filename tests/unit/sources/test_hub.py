@@ -80,12 +80,14 @@ def test_exclusions_and_roles_select_files(hub, commit):
     assert paths(role="tokenizer") == MODEL.keys() - {"model.safetensors"}
 
 
-def test_a_ready_marker_is_awaited_and_is_not_content(hub, commit):
-    with fails("UploadNotFinished", "done.json"):
-        resolved(URI, endpoint=hub.url, ready_marker="done.json")
-    hub.commit("org/model", {"done.json": b"{}"})
-    files = resolved(URI, endpoint=hub.url, ready_marker="done.json").files
-    assert {file.path for file in files} == MODEL.keys()
+def test_a_ready_marker_is_awaited_and_is_content_only_if_it_is_selected(hub, commit):
+    with fails("UploadNotFinished", "READY"):
+        resolved(URI, endpoint=hub.url, ready_marker="READY")
+    hub.commit("org/model", {"READY": b""})
+    for marker in ("READY", "tokenizer.json"):
+        assert {
+            file.path for file in resolved(URI, endpoint=hub.url, ready_marker=marker).files
+        } == MODEL.keys()
 
 
 def index(*shards):
@@ -117,6 +119,13 @@ def test_partial_content_is_refused(hub, role, files, finding):
         resolved(URI, endpoint=hub.url, role=role)
 
 
+def test_an_index_that_would_fill_the_operators_memory_is_not_parsed(hub):
+    bloated = b'{"weight_map": {}, "metadata": [' + b"[]," * 600_000 + b"[]]}"
+    hub.commit("org/model", {**MODEL, "model.safetensors.index.json": bloated})
+    with fails("IncompleteContent", "not an index"):
+        resolved(URI, endpoint=hub.url)
+
+
 def test_whole_shards_are_accepted(hub):
     shards = {f"model-0000{n}-of-00002.safetensors": bytes([n]) for n in (1, 2)}
     hub.commit("org/model", {"config.json": b"{}", "model.safetensors.index.json": index(*shards), **shards})
@@ -131,7 +140,9 @@ def test_too_many_files_are_refused_before_any_is_read(hub):
     assert not file_requests(hub, "0.json")
 
 
-@pytest.mark.parametrize("name", ["1_x/../../evil.json", "a\\b.json", "new\nline.json", "1_x//y.json"])
+@pytest.mark.parametrize(
+    "name", ["1_x/../../evil.json", "a\\b.json", "new\nline.json", "1_x//y.json", "x" * 300 + ".json"]
+)
 def test_a_file_name_cannot_leave_the_folder(hub, name):
     hub.commit("org/model", {**MODEL, name: b"{}"})
     with fails("InvalidContent", "rename or exclude"):

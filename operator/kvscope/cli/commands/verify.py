@@ -115,4 +115,4 @@ def verify(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel=group.CHECK)(verify)
+    app.command(rich_help_panel=group.LOOK)(verify)
