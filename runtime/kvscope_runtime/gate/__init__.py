@@ -3,6 +3,6 @@
 Three things run side by side, and meet in `pod.Pod`:
 
 - `watcher` and `admin` are threads, since vLLM blocks the event loop while it loads a model;
-- `middleware` serves each request, on the event loop;
+- `middleware` takes each request through `auth`, `policy`, `routes`, `binding` and `reply`;
 - `steward` keeps the engine's adapters, public prefixes and cache policy equal to the bundle.
 """

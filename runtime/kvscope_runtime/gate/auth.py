@@ -35,6 +35,8 @@ class Authenticator:
         for holder, declared in holders:
             for digest, principal in declared.keys.items():
                 self._keys.setdefault(digest, []).append((holder, principal))
+        self._key_callers: dict[bytes, Caller] = {}
+        """The tenants' keys that have been used, so at most one entry for each in the bundle."""
         rules = [(rule, holder) for holder, declared in holders for rule in declared.tokens]
         self._tokens = TokenIndex(rules, bundle.key_sets)
         self._named = {
@@ -44,6 +46,8 @@ class Authenticator:
 
     def authenticate(self, headers: RequestHeaders, *, now: float) -> Caller:
         credential = headers.credential()
+        if caller := self._key_callers.get(credential):
+            return caller
         keys = self._keys.get(key_digest(credential, salt=self._key_salt), ())
         fits = [(holder, principal, "key") for holder, principal in keys]
         if token := self._tokens.verify(credential, now=now):
@@ -56,7 +60,10 @@ class Authenticator:
         holder, principal, authority = fits[0]
         if holder.is_gateway:
             return self._through(self._gateways[holder.name], headers)
-        return Caller(holder.name, principal, authority)
+        caller = Caller(holder.name, principal, authority)
+        if keys:
+            self._key_callers[credential] = caller
+        return caller
 
     def _through(self, gateway: Gateway, headers: RequestHeaders) -> Caller:
         named = _single(headers, gateway.tenant_header)

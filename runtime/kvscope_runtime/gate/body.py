@@ -10,6 +10,7 @@ MAX_BYTES = 64 << 20
 MAX_MARKS = 2_000_000
 """Commas and opening brackets: an upper bound on the values that a parser would have to build."""
 MAX_DEPTH = 64
+MAX_TEXT = 512
 
 CLIENT_LEFT = 499
 
@@ -48,8 +49,9 @@ def parse(raw: bytes) -> dict[str, Any]:
 def text(body: dict[str, Any], name: str) -> str:
     """A field that the gate itself acts on; empty when absent."""
     value = body.get(name)
-    if value is not None and not isinstance(value, str):
-        raise Refusal(400, "body_invalid", f"`{name}` must be a string.", param=name)
+    if value is not None and not (isinstance(value, str) and len(value) <= MAX_TEXT):
+        message = f"`{name}` must be a string of at most {MAX_TEXT} characters."
+        raise Refusal(400, "body_invalid", message, param=name)
     return value or ""
 
 

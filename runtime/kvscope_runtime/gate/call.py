@@ -4,7 +4,7 @@ vLLM's serving code runs in the gate's context, in every task that it starts. So
 call for each engine request, be it one of a batch, a beam or a turn that the server starts itself.
 """
 
-import secrets
+import random
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,6 +16,9 @@ from kvscope_runtime.gate.errors import Refusal
 from kvscope_runtime.gate.headers import RequestHeaders
 from kvscope_runtime.gate.policy import Policy
 
+# Ids must be unique, not secret, and asking the kernel for each would hand the interpreter to another thread.
+_ids = random.Random()
+
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Call:
@@ -23,7 +26,7 @@ class Call:
 
     path: str = ""
     started: float = field(default_factory=time.time)
-    engine_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    engine_id: str = field(default_factory=lambda: f"{_ids.getrandbits(128):032x}")
     """The id that vLLM sees. It keys state by request ids, so a client's own never reaches it."""
     client_id: str | None = None
     evidence: str | None = None

@@ -4,6 +4,8 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic_core import to_json
+
 from kvscope_runtime.contract.engine import Outcome
 from kvscope_runtime.gate import routes
 from kvscope_runtime.gate.call import Call
@@ -94,6 +96,11 @@ def record(call: Call, pod: Pod) -> dict[str, Any]:
             block_size=pod.stats and pod.stats.block_size,
         )
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def record_line(call: Call, pod: Pod) -> bytes:
+    """In ASCII, so that no character of a caller's can pass for the end of a line."""
+    return to_json(record(call, pod), ensure_ascii=True) + b"\n"
 
 
 def span_attributes(call: Call, pod: Pod) -> dict[str, Any]:

@@ -4,16 +4,14 @@ The order of the checks matters. Nothing is read of a body before its sender is 
 a credential learns nothing, not even which routes exist.
 """
 
-import json
 import logging
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from kvscope_runtime.gate import body, explain, fields, routes, salts
-from kvscope_runtime.gate.adapters import Adapters
-from kvscope_runtime.gate.asgi import App, Connection, Message, Receive, Send
+from kvscope_runtime.gate import body, explain, routes
+from kvscope_runtime.gate.asgi import App, Connection, Headers, Message, Receive, Send
+from kvscope_runtime.gate.binding import Binder
 from kvscope_runtime.gate.call import CURRENT, Call
 from kvscope_runtime.gate.engine import Engine
 from kvscope_runtime.gate.errors import Refusal
@@ -37,19 +35,17 @@ class Gate:
         *,
         pod: Pod,
         engine: Engine,
-        adapters: Adapters,
+        binder: Binder,
         metrics: Metrics,
         calls: set[Call],
-        undecided: Mapping[str, frozenset[str]],
         write: Callable[[bytes], object],
     ) -> None:
         self._app = app
         self._pod = pod
         self._engine = engine
-        self._adapters = adapters
+        self._binder = binder
         self._metrics = metrics
         self._calls = calls
-        self._undecided = undecided
         self._write = write
 
     async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
@@ -73,20 +69,14 @@ class Gate:
             call.ticket = None
             call.status = call.status or 500
             self._metrics.observe(call)
-            self._write(json.dumps(explain.record(call, self._pod), separators=(",", ":")).encode() + b"\n")
+            self._write(explain.record_line(call, self._pod))
 
     def recheck(self) -> None:
         """Ends the open calls that the policy now in force would not admit. Expiry alone ends none."""
-        policy = self._pod.enforced
         for call in list(self._calls):
-            if call.stamp and call.headers and call.caller and call.policy is not policy and not call.refusal:
+            if call.stamp and call.headers and call.caller and not call.refusal:
                 try:
-                    caller = policy.authenticate(call.headers, now=call.started)
-                    if caller.tenant != call.caller.tenant:
-                        raise Refusal(
-                            401, "credential_invalid", "The credential has passed to another Tenant."
-                        )
-                    policy.admit(caller)
+                    self._pod.enforced.readmit(call.caller, call.headers, at=call.started)
                 except Refusal as refusal:
                     self.cut(call, refusal)
 
@@ -100,7 +90,7 @@ class Gate:
             call.client_id = given
         if connection["method"] == "OPTIONS" and headers.is_preflight() and call.path in routes.ALLOWED:
             # Browsers send no credential with it. vLLM's CORS middleware answers, and no route runs.
-            await self._forward(call, headers, connection, b"", receive, reply)
+            await self._forward(call, connection, headers.forwarded(), b"", receive, reply)
             return
         admission = self._admit(call, headers)
         if (since := self._pod.draining_since) is not None and time.monotonic() > since + DRAIN_GRACE:
@@ -108,16 +98,15 @@ class Gate:
         route = routes.find(connection["method"], call.path)
         call.evidence = headers.evidence()
         if call.path == routes.MODELS:
-            await reply.answer(200, self._models(call))
+            await reply.answer(200, _model_list(admission, max_model_len=self._engine.max_model_len))
             return
         raw = b""
         if route.method == "POST":
             raw = await body.read(receive, announced=headers.content_length())
-            if self._pod.policy is not call.policy:
-                # Or a slow upload would be a way to outlast a revocation.
-                admission = self._admit(call, headers)
-            raw = self._bind(call, headers, admission, route, raw)
-        await self._forward(call, headers, connection, raw, receive, reply)
+            # Once more, or a slow upload would be a way to outlast a revocation.
+            admission = self._admit(call, headers)
+            raw = self._binder.bind(call, admission, raw, no_store=headers.no_store())
+        await self._forward(call, connection, headers.forwarded(), raw, receive, reply)
 
     def _admit(self, call: Call, headers: RequestHeaders) -> Admission:
         policy = call.policy = self._pod.enforced
@@ -125,45 +114,11 @@ class Gate:
         self._pod.require_fresh_policy()
         return policy.admit(call.caller)
 
-    def _bind(
-        self, call: Call, headers: RequestHeaders, admission: Admission, route: routes.Route, raw: bytes
-    ) -> bytes:
-        """Fixes the call's model, adapter revision and salt, and returns the body that vLLM may see."""
-        assert call.policy and call.caller
-        sent = body.parse(raw)
-        request = fields.screen(sent, allowed=route.fields, unknown=self._undecided.get(call.path, set()))
-        model = body.text(request, "model")
-        adapter = call.policy.adapter(model, tenant=call.caller.tenant)
-        revision = adapter and self._adapters.revision(adapter)
-        call.model = model or call.policy.bundle.served_names[0]
-        if adapter and revision:
-            call.adapter, call.adapter_revision = adapter.name, revision.revision
-        call.per_prompt = _per_prompt(request)
-        call.scope = admission.scope
-        call.stamp = salts.stamp(
-            admission.scope_name,
-            admission.scope,
-            call.caller,
-            tenant_uid=admission.tenant_uid,
-            now=time.time(),
-            client_salt=body.text(request, "cache_salt"),
-            adapter=adapter.uid if adapter else "",
-            adapter_revision=revision.digest if revision else "",
-            no_store=headers.no_store(),
-        )
-        if session := body.text(request, "session_id"):
-            request = {**request, "session_id": salts.derive(call.stamp.salt, "session", session)}
-        if "request_id" in request:
-            if call.client_id is None and is_request_id(given := body.text(request, "request_id")):
-                call.client_id = given
-            request = {**request, "request_id": call.engine_id}
-        return raw if request is sent else json.dumps(request).encode()
-
     async def _forward(
         self,
         call: Call,
-        headers: RequestHeaders,
         connection: Connection,
+        headers: Headers,
         raw: bytes,
         receive: Receive,
         reply: Reply,
@@ -177,7 +132,7 @@ class Gate:
             return message
 
         own = [(b"content-length", b"%d" % len(raw)), (b"x-request-id", call.engine_id.encode())]
-        inner = {**connection, "headers": headers.forwarded() + own, "query_string": b""}
+        inner = {**connection, "headers": headers + own, "query_string": b""}
         token = CURRENT.set(call)
         try:
             await self._app(inner, replay, reply.send)
@@ -189,28 +144,20 @@ class Gate:
         finally:
             CURRENT.reset(token)
 
-    def _models(self, call: Call) -> dict[str, Any]:
-        assert call.policy and call.caller
-        names = call.policy.bundle.served_names
-        card = {
-            "object": "model",
-            "created": int(call.started),
-            "owned_by": "kvscope",
-            "max_model_len": self._engine.max_model_len,
-        }
-        base = [{"id": name, **card, "root": names[0], "parent": None} for name in names]
-        adapters = call.policy.adapter_names(call.caller.tenant)
-        return {
-            "object": "list",
-            "data": base + [{"id": name, **card, "root": name, "parent": names[0]} for name in adapters],
-        }
 
-
-def _per_prompt(request: dict[str, Any]) -> int:
-    if request.get("use_beam_search"):
-        return sys.maxsize
-    samples = request.get("n")
-    return samples if isinstance(samples, int) and 1 < samples < sys.maxsize else 1
+def _model_list(admission: Admission, *, max_model_len: int) -> dict[str, Any]:
+    """vLLM's own list would show every adapter, under its digest, and the paths of the files."""
+    names = admission.policy.bundle.served_names
+    card = {
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvscope",
+        "max_model_len": max_model_len,
+    }
+    base = [{"id": name, **card, "root": names[0], "parent": None} for name in names]
+    adapters = admission.policy.adapter_names(admission.caller.tenant)
+    tuned = [{"id": name, **card, "root": name, "parent": names[0]} for name in adapters]
+    return {"object": "list", "data": base + tuned}
 
 
 def _handshake_denial(send: Send) -> Send:

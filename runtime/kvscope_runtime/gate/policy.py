@@ -9,6 +9,8 @@ from kvscope_runtime.gate.headers import RequestHeaders
 
 
 class Admission(NamedTuple):
+    policy: "Policy"
+    caller: Caller
     tenant_uid: str
     scope_name: str
     scope: Scope
@@ -37,7 +39,14 @@ class Policy:
         if scope.kind == "Principal" and caller.principal is None:
             message = f"Each principal of {caller.tenant} has its own cache, so the gateway must name one."
             raise Refusal(403, "gateway_header", message)
-        return Admission(tenant.uid, tenant.scope, scope)
+        return Admission(self, caller, tenant.uid, tenant.scope, scope)
+
+    def readmit(self, caller: Caller, headers: RequestHeaders, *, at: float) -> None:
+        """Refuses a request that an earlier policy admitted at that time, unless this one would have too."""
+        now = self.authenticate(headers, now=at)
+        if now.tenant != caller.tenant:
+            raise Refusal(401, "credential_invalid", "The credential has passed to another Tenant.")
+        self.admit(now)
 
     def adapter(self, model: str, *, tenant: str) -> Adapter | None:
         """None for the base model. An adapter that the tenant may not call is one that does not exist."""
@@ -45,7 +54,7 @@ class Policy:
             return None
         if adapter := self._callable(model, tenant):
             return adapter
-        message = f"The model `{model[:256]}` does not exist. GET /v1/models lists those that you may call."
+        message = f"The model `{model}` does not exist. GET /v1/models lists those that you may call."
         raise Refusal(404, "model_not_found", message, param="model")
 
     def adapter_names(self, tenant: str) -> list[str]:

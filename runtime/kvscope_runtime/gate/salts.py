@@ -1,5 +1,6 @@
 """Narrows a scope's secret to the salt of one request. Every input can only split a scope, never join two."""
 
+import functools
 import hmac
 import json
 import math
@@ -16,6 +17,10 @@ _PROCESS_KEY = secrets.token_hex(32)
 def derive(secret: str, *parts: object) -> str:
     """JSON keeps the parts' boundaries: no two lists of parts are the same bytes."""
     return hmac.digest(secret.encode(), json.dumps(parts).encode(), "sha256").hex()
+
+
+_derive_once = functools.lru_cache(maxsize=8192)(derive)
+"""For what a caller's next request will need again."""
 
 
 def random_salt() -> str:
@@ -54,10 +59,10 @@ def stamp(
     narrowing = (scope_name, current, adapter, adapter_revision, principal, client_salt)
     return Stamp(
         # Media caches are keyed by the salt too, and know nothing of `bypass`.
-        salt=random_salt() if bypass else derive(scope.secret, *narrowing),
+        salt=random_salt() if bypass else _derive_once(scope.secret, *narrowing),
         scope=scope_name,
         generation=current,
-        caller=derive(_PROCESS_KEY, tenant_uid, principal, client_salt)[:32],
+        caller=_derive_once(_PROCESS_KEY, tenant_uid, principal, client_salt)[:32],
         adapter=adapter,
         adapter_revision=adapter_revision,
         bypass=bypass,
@@ -66,4 +71,4 @@ def stamp(
 
 def _stagger(scope: Scope) -> float:
     """A share of the period, so that a policy's scopes do not all go cold at once."""
-    return int(derive(scope.secret, "stagger")[:8], 16) / 2**32
+    return int(_derive_once(scope.secret, "stagger")[:8], 16) / 2**32

@@ -1,9 +1,10 @@
 """Follows the bundle's volume, on a thread of its own.
 
 It polls: the kubelet swaps a symbolic link above the file, which a watch on the file would miss, and one
-`stat` every 25 ms costs next to nothing.
+`stat` every 40 ms costs next to nothing.
 """
 
+import gc
 import logging
 import threading
 import time
@@ -17,7 +18,7 @@ from kvscope_runtime.contract.identity import identity_digest
 from kvscope_runtime.gate.pod import Pod
 from kvscope_runtime.gate.policy import Policy
 
-INTERVAL = 0.025
+INTERVAL = 0.04
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +45,13 @@ class BundleWatcher:
             self._report(f"The bundle cannot be read ({error.strerror}). Check the pod's bundle Secret.")
             return
         self._seen = version
+        gc.disable()  # Thousands of tenants are many new objects, and no garbage: it would double the time.
         try:
             self._report(self._take(Bundle.unpack(data)))
         except Exception as error:  # Whatever is wrong with one bundle, the next must still be read.
             self._report(f"The bundle is broken ({_describe(error)}). Let the operator write it again.")
+        finally:
+            gc.enable()
 
     def _take(self, bundle: Bundle) -> str | None:
         """Returns why the bundle was not taken."""

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from prometheus_client import REGISTRY, Gauge
 from safetensors import SafetensorError, safe_open
 from vllm import PoolingParams, SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -58,6 +59,9 @@ class VllmEngine:
 
     async def unload_adapter(self, digest: str) -> None:
         await self._client.remove_lora(self.loras.pop(digest).lora_int_id)
+        # vLLM keeps a series for each combination of adapters that ever ran, and sets the current one anew.
+        if gauge := REGISTRY._names_to_collectors.get("vllm:lora_requests_info"):
+            cast(Gauge, gauge).clear()
 
     async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
         chat: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Reads from vLLM's app which fields its routes declare."""
+"""The gate's allow-lists, held against the routes of vLLM's app and the fields that they declare."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,6 +7,11 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from kvscope_runtime.gate import fields, routes
+
+
+def drop_refused_routes(app: Any) -> None:
+    """A second lock on them. It also shortens the list that vLLM walks twice for each request."""
+    app.router.routes[:] = [route for route in app.routes if route.path in routes.ALLOWED]
 
 
 def declared_fields(app: Any) -> dict[str, set[str]]:
@@ -19,7 +24,7 @@ def declared_fields(app: Any) -> dict[str, set[str]]:
             for name in model.model_fields
         }
         for route in app.routes
-        if getattr(route, "path", None) in routes.ALLOWED and "POST" in route.methods
+        if route.path in routes.ALLOWED and "POST" in route.methods
     }
 
 

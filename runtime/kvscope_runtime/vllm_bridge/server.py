@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import uvloop
+from vllm import envs
 from vllm.entrypoints.launchers.api_server import entry
 
 from kvscope_runtime.gate.adapters import Adapters
+from kvscope_runtime.gate.binding import Binder
 from kvscope_runtime.gate.call import Call
 from kvscope_runtime.gate.errors import Refusal, Unfit
 from kvscope_runtime.gate.metrics import Metrics
@@ -57,6 +59,7 @@ async def serve(
     try:
         engine = VllmEngine(app.state)
         hooks.install(app.state, engine, pod)
+        schemas.drop_refused_routes(app)
     except AttributeError as error:
         raise compat.misfit(pod.engine_version, error) from error
     pod.engine_alive = lambda: not client.errored
@@ -69,15 +72,15 @@ async def serve(
     adapters = Adapters(pod, engine, store=store, scratch=scratch, calls=calls, metrics=metrics)
     steward = Steward(pod, engine, adapters=adapters, metrics=metrics)
     await steward.prepare()
+    envs.enable_envs_cache()  # As the engine core does: several are read for each request.
     # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
     gate = app.middleware_stack = Gate(
         app.middleware_stack or app.build_middleware_stack(),
         pod=pod,
         engine=engine,
-        adapters=adapters,
+        binder=Binder(adapters, undecided=schemas.undecided_fields(app)),
         metrics=metrics,
         calls=calls,
-        undecided=schemas.undecided_fields(app),
         # vLLM puts a prefix on each line of sys.stdout.
         write=partial(os.write, 1),
     )

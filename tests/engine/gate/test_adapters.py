@@ -39,6 +39,7 @@ def test_a_swap_retires_only_that_adapters_state(pod):
     assert logprobs(after) != pytest.approx(logprobs(before), abs=1e-2)
     assert cached(ask()) == cached(ask(bundles.MODEL)) == 256
     eventually(lambda: pod.report().adapters.keys() == {new})
+    eventually(lambda: old not in pod.admin.get("/metrics").text)
 
 
 def test_a_stream_finishes_on_its_revision_even_when_the_files_are_gone(pod):

@@ -14,7 +14,7 @@ from unittest import mock
 import httpx
 import pytest
 import pytest_asyncio
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server import entry
 from vllm.entrypoints.launchers.app import build_app
@@ -75,7 +75,7 @@ class SchedulerOnlyCore(Rig):
     async def call_utility_async(self, method, *arguments):
         if method == wire.STATS_METHOD:
             return wire.STATS.dump_json(self.cache_stats())
-        return self.configure(wire.POLICY.validate_json(*arguments))
+        return self.configure(wire.decode_policy(*arguments))
 
     async def get_supported_tasks_async(self):
         return ("generate",)
@@ -122,6 +122,7 @@ async def app(tmp_path_factory):
         done, _ = await asyncio.wait([built, serving], return_when=asyncio.FIRST_COMPLETED)
         yield done.pop().result()
         serving.cancel()
+        envs.disable_envs_cache()
         engine.shutdown()
 
 
@@ -193,6 +194,15 @@ async def test_a_turn_that_the_server_starts_keeps_the_callers_stamp(app):
     assert "_1-" in second.request_id
     assert second.cache_salt == first.cache_salt
     assert second.cache_salt.startswith(wire.SALT_MARK)
+
+
+@in_one_loop
+async def test_only_allowed_routes_are_left_and_a_preflight_runs_none(app):
+    assert {route.path for route in app.routes} <= routes.ALLOWED.keys()
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://pod") as client:
+        headers = {"Origin": "https://app.example.com", "Access-Control-Request-Method": "POST"}
+        assert "Disallowed CORS origin" in (await client.options("/v1/completions", headers=headers)).text
+        assert (await client.post("/v1/completions", headers=headers)).status_code == 401
 
 
 @in_one_loop

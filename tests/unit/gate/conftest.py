@@ -9,6 +9,7 @@ import pytest
 
 from kvscope_runtime.contract.engine import Outcome
 from kvscope_runtime.gate.adapters import Adapters
+from kvscope_runtime.gate.binding import Binder
 from kvscope_runtime.gate.call import CURRENT
 from kvscope_runtime.gate.metrics import Metrics
 from kvscope_runtime.gate.middleware import Gate
@@ -28,12 +29,12 @@ class Bench:
         self.records = []
         self.app = self.one_prompt
         shared = {"calls": set(), "metrics": self.metrics}
+        adapters = Adapters(self.pod, self.engine, store=Store(Path(), Path()), scratch=Path(), **shared)
         self.gate = Gate(
             lambda *asgi: self.app(*asgi),
             pod=self.pod,
             engine=self.engine,
-            adapters=Adapters(self.pod, self.engine, store=Store(Path(), Path()), scratch=Path(), **shared),
-            undecided={"/v1/completions": frozenset({"brand_new"})},
+            binder=Binder(adapters, undecided={"/v1/completions": frozenset({"brand_new"})}),
             write=lambda line: self.records.append(json.loads(line)),
             **shared,
         )

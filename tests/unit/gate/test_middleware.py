@@ -76,6 +76,7 @@ async def test_a_request_id_that_is_not_plain_is_replaced(bench, given):
 @pytest.mark.parametrize("field", ["model", "cache_salt", "session_id"])
 async def test_a_scoped_field_must_be_text(bench, field):
     assert code(await bench.post(**{field: ["tiny"]})) == (400, "body_invalid")
+    assert code(await bench.post(**{field: "x" * 513})) == (400, "body_invalid")
 
 
 async def test_a_body_is_not_read_before_its_sender_is_admitted_or_when_it_is_too_large(bench):
