@@ -76,6 +76,20 @@ def scanned(rng):
         yield from enumerate(_documents(rng, rng.randint(100, 400)))
 
 
+def questions(rng):
+    """A few questions on each of many long documents, among short chats: few hits, and each one large."""
+    while True:
+        events = [
+            (rng.random(), 0, _document(rng.random(), rng.choice([0, 0, 0, 1, 2]))) for _ in range(1700)
+        ]
+        for owner in range(450):
+            document, when = _document(rng.random(), rng.randint(5, 110)), rng.random() ** 1.5
+            for _ in range(rng.choice([1, 1, 2, 4, 6, 10, 16])):
+                events.append((when, owner, document + _document(rng.random(), rng.random() < 0.2)))
+                when += (1 - when) * rng.uniform(0, 0.6)
+        yield from ((owner, blocks) for _, owner, blocks in sorted(events))
+
+
 def _sessions(rng, *, turns, pause, system, step):
     due, numbers = [], itertools.count()
     for arrival in itertools.count():
@@ -120,7 +134,19 @@ def changing(rng):
 
 WORKLOADS = {
     one.__name__: one
-    for one in (looping, shifting, agents, uniform, popular, drifting, chats, twice, scanned, changing)
+    for one in (
+        looping,
+        shifting,
+        agents,
+        uniform,
+        popular,
+        drifting,
+        chats,
+        twice,
+        scanned,
+        questions,
+        changing,
+    )
 }
 
 

@@ -86,8 +86,8 @@ def plot(comparison: Comparison, curve: Sequence[Reuse], path: Path, *, chosen: 
     lines = (
         ("optimal", "#009e73", ":"),
         ("kvscope", "#0072b2", "-"),
-        ("unisolated", "#999999", "--"),
         ("stock", "#d55e00", "-"),
+        ("unisolated", "#555555", "--"),  # Last, since it often lies on the one before.
     )
     for name, color, style in lines:
         shares = [getattr(point, name) for point in curve]

@@ -1,13 +1,15 @@
 """Gives each prompt a tenant, where the trace does not."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kvscope.simulate.trace import Prompt
 
-FORK = 3
-"""A prefix that goes on in this many ways is a system prompt. Two ways may be one edited conversation."""
+# A system prompt is a prefix that goes on in several ways, and that a good share of all requests start with.
+# Two ways may be one edited conversation, and a rare prefix is one tenant's document.
+WAYS = 3
+SHARE = 0.01
 
 
 def assign_tenants(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
@@ -18,7 +20,10 @@ def assign_tenants(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     for prompt in prompts:
         for parent, child in zip(prompt.blocks, prompt.blocks[1:], strict=False):
             children[parent].add(child)
-    forks = {block for block, following in children.items() if len(following) >= FORK}
+    uses = Counter(block for prompt in prompts for block in prompt.blocks)
+    forks = {
+        block for block, ways in children.items() if len(ways) >= WAYS and uses[block] >= SHARE * len(prompts)
+    }
     conversations: dict[int, int] = {}
     assigned = []
     for index, prompt in enumerate(prompts):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 
 class TraceError(ValueError):
@@ -21,9 +21,11 @@ class Prompt:
 
 
 class _Line(BaseModel):
-    input_length: Annotated[StrictInt, Field(ge=1)]
-    hash_ids: list[StrictInt | StrictStr]
-    tenant: StrictStr | StrictInt | None = None
+    """A whole number may be written 7, 7.0 or "7", as exports from data frames have it."""
+
+    input_length: Annotated[int, Field(ge=1)]
+    hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]]
+    tenant: str | int | None = None
 
 
 class Numbering:

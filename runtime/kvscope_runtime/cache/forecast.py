@@ -26,7 +26,7 @@ AGES = sorted({0} | {round(2 ** (step / BUCKETS_PER_DOUBLING)) for step in range
 
 CONFIDENCE = 1.0
 """The half-width of an interval, in standard errors."""
-MARGIN = 1.5
+MARGIN = 2.5
 """How many times more the oldest run must be worth than the one that is evicted in its place."""
 CONTRADICTION = 4.0
 """In standard errors. About a hundred cells are tested at each refit, so less would be crying wolf."""
@@ -137,7 +137,9 @@ class Forecast:
         best = (np.arange(len(kinds))[:, None], np.arange(ages), low.argmax(axis=2))
         at_least, at_most = np.zeros(self._shape), np.full(self._shape, np.inf)
         at_least[kinds, :ages] = low[best] / MARGIN
-        at_most[kinds, :ages] = (np.sqrt(hits[best] + 1) + CONFIDENCE / 2) ** 2 / exposure[best]
+        high = (np.sqrt(hits[best] + 1) + CONFIDENCE / 2) ** 2 / exposure[best]
+        # A run is not given up while any span looks better, proven or not.
+        at_most[kinds, :ages] = np.maximum(high, (hits / exposure).max(axis=2))
         self.at_least, self.at_most = at_least.tolist(), at_most.tolist()
 
 

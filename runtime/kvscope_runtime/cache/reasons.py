@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from kvscope_runtime.cache.memory import Entry, Memory
 from kvscope_runtime.contract.engine import Reason, Stamp
 
-CAPACITY = 1 << 16
-
 
 class _Sighting(Entry):
     __slots__ = ("adapter_revision", "generation")
@@ -22,9 +20,9 @@ class _Sighting(Entry):
 
 
 class Sightings:
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, *, blocks: int, block_size: int) -> None:
         self._block_size = block_size
-        self._memory: Memory[_Sighting] = Memory(CAPACITY)
+        self._memory: Memory[_Sighting] = Memory(min(max(blocks, 1 << 12), 1 << 16))
 
     def note(self, stamp: Stamp, tokens: Sequence[int], block: int) -> Reason | None:
         """Remembers that the caller sent this block. Says what has changed if it had sent it before."""

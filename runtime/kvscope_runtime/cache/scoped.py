@@ -66,7 +66,7 @@ class ScopedCache:
         self.owner_mismatches = 0
         self._forget = forget
         self._longest_request = longest_request
-        self._sightings = Sightings(block_size)
+        self._sightings = Sightings(blocks=self.blocks, block_size=block_size)
         self._policy = CachePolicy(scopes={})
         self._guarantee_scale = 1.0
 

@@ -71,6 +71,7 @@ def test_requests_too_large_for_the_cache_are_counted(simulate):
         "\ufeff" + TRACE,
         "\n" + TRACE.replace("\n", "\n \n"),
         TRACE.rstrip(),
+        TRACE.replace(": 9,", ": 9.0,").replace(": 13,", ': "13",').replace("[0, 2", '["0", 2.0'),
     ],
 )
 def test_a_trace_as_people_save_it_gives_the_same_result(simulate, saved):

@@ -57,6 +57,13 @@ def test_a_conversation_stays_with_one_tenant():
     assert [prompt.tenant[-1] for prompt in prompts] == list("12311211")
 
 
+def test_questions_on_a_rare_document_stay_with_one_tenant():
+    numbering = Numbering()
+    chains = ["Da", "Db", "Dc", *([number] for number in range(400))]
+    prompts = assign_tenants([Prompt(99, numbering.chain(chain)) for chain in chains], 3)
+    assert [prompt.tenant[-1] for prompt in prompts[:5]] == list("11123")
+
+
 @pytest.mark.parametrize(
     ("name", "blocks", "at_least"),
     [
