@@ -2,7 +2,7 @@
 #   docker build -f manifests/Dockerfile -t REGISTRY/kvscope:0.1.0 .
 FROM python:3.11-slim AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-# Only the sandbox and the simulator need these, and they would triple the size of what is installed.
+# Only the sandbox and the simulator need these, and they are large.
 ARG LEFT_OUT="matplotlib|numpy|py-rattler|uv"
 WORKDIR /source
 

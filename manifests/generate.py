@@ -12,8 +12,12 @@ from typing import Any
 
 import yaml
 
+from kvscope.api import names
 from kvscope.api.crds import crds
+from kvscope.api.kinds import KINDS
 from kvscope.sandbox.installs import conda_programs
+from manifests.dashboard import dashboard
+from manifests.schemas import schemas
 
 ROOT = Path(__file__).parent
 CHART = ROOT / "chart"
@@ -45,13 +49,36 @@ def generated_files() -> Iterator[tuple[Path, str]]:
     """In order: each may need those before it to be on disk."""
     kept = [crd | {"metadata": crd["metadata"] | {"annotations": dict(_KEEP)}} for crd in crds()]
     yield CHART / "files" / "crds.yaml", _documents(kept)
+    yield CHART / "files" / "dashboard.json", _json(dashboard())
+
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}}
-    yield ROOT / "install.yaml", _documents([namespace, *render({})])
+    install = render({})
+    yield ROOT / "install.yaml", _documents([namespace, *install])
+    monitored = render({"monitoring": {"podMonitors": True, "alerts": True}})
+    yield ROOT / "monitoring.yaml", _documents([found for found in monitored if found not in install])
+
+    script = (ROOT / "gitops" / "health.lua").read_text(encoding="utf-8")
+    checks = {f"resource.customizations.health.{names.GROUP}_{kind}": script for kind in KINDS}
+    patch = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "argocd-cm"}, "data": checks}
+    yield ROOT / "gitops" / "argocd-cm.yaml", _documents([patch])
+    for name, schema in schemas().items():
+        yield ROOT / "schemas" / name, _json(schema)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Keeps scripts and queries readable."""
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
 def _documents(objects: list[dict[str, Any]]) -> str:
-    return _NOTICE + yaml.safe_dump_all(objects, sort_keys=False, width=110)
+    return _NOTICE + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=110)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, indent=2) + "\n"
 
 
 if __name__ == "__main__":

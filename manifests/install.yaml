@@ -45,7 +45,6 @@ spec:
     - name: Revision
       type: string
       jsonPath: .status.resolved.revision
-      priority: 0
     - name: Source
       type: string
       jsonPath: .spec.source.uri
@@ -57,15 +56,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -621,15 +617,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.modelRef.name
-      priority: 0
     - name: Revision
       type: string
       jsonPath: .status.resolved.revision
-      priority: 0
     - name: Loaded
       type: integer
       jsonPath: .status.loadedPods
-      priority: 0
     - name: Source
       type: string
       jsonPath: .spec.source.uri
@@ -637,15 +630,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -1061,11 +1051,9 @@ spec:
     - name: Principals
       type: integer
       jsonPath: .status.principals
-      priority: 0
     - name: Epoch
       type: string
       jsonPath: .status.epoch
-      priority: 0
     - name: Enforced
       type: date
       jsonPath: .status.enforced.at
@@ -1073,15 +1061,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -1316,19 +1301,15 @@ spec:
     - name: Cache
       type: string
       jsonPath: .spec.cacheNamespaceRef.name
-      priority: 0
     - name: Scope
       type: string
       jsonPath: .spec.scope
-      priority: 0
     - name: Members
       type: integer
       jsonPath: .status.members
-      priority: 0
     - name: Epoch
       type: string
       jsonPath: .status.epoch
-      priority: 0
     - name: Priority
       type: integer
       jsonPath: .spec.priority
@@ -1336,15 +1317,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -1619,15 +1597,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.modelRef.name
-      priority: 0
     - name: Version
       type: integer
       jsonPath: .status.version
-      priority: 0
     - name: Pods
       type: string
       jsonPath: .status.pods
-      priority: 0
     - name: Revision
       type: string
       jsonPath: .status.modelRevision
@@ -1639,15 +1614,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message

@@ -28,7 +28,6 @@ spec:
     - name: Revision
       type: string
       jsonPath: .status.resolved.revision
-      priority: 0
     - name: Source
       type: string
       jsonPath: .spec.source.uri
@@ -40,15 +39,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -604,15 +600,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.modelRef.name
-      priority: 0
     - name: Revision
       type: string
       jsonPath: .status.resolved.revision
-      priority: 0
     - name: Loaded
       type: integer
       jsonPath: .status.loadedPods
-      priority: 0
     - name: Source
       type: string
       jsonPath: .spec.source.uri
@@ -620,15 +613,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -1044,11 +1034,9 @@ spec:
     - name: Principals
       type: integer
       jsonPath: .status.principals
-      priority: 0
     - name: Epoch
       type: string
       jsonPath: .status.epoch
-      priority: 0
     - name: Enforced
       type: date
       jsonPath: .status.enforced.at
@@ -1056,15 +1044,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -1299,19 +1284,15 @@ spec:
     - name: Cache
       type: string
       jsonPath: .spec.cacheNamespaceRef.name
-      priority: 0
     - name: Scope
       type: string
       jsonPath: .spec.scope
-      priority: 0
     - name: Members
       type: integer
       jsonPath: .status.members
-      priority: 0
     - name: Epoch
       type: string
       jsonPath: .status.epoch
-      priority: 0
     - name: Priority
       type: integer
       jsonPath: .spec.priority
@@ -1319,15 +1300,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -1602,15 +1580,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.modelRef.name
-      priority: 0
     - name: Version
       type: integer
       jsonPath: .status.version
-      priority: 0
     - name: Pods
       type: string
       jsonPath: .status.pods
-      priority: 0
     - name: Revision
       type: string
       jsonPath: .status.modelRevision
@@ -1622,15 +1597,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message

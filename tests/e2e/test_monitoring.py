@@ -1,0 +1,96 @@
+"""A real Prometheus scrapes the operator and a live engine, and is asked what the dashboard asks."""
+
+import math
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import yaml
+
+from kvscope.sandbox.sandbox import Sandbox
+from manifests.generate import CHART, ROOT
+from tests.e2e.site import CACHE, new_prompt
+from tests.support.monitoring import DASHBOARD, interpolate, prometheus
+from tests.support.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def query(site, tmp_path_factory):
+    kubeconfig = site.kubectl.kubeconfig
+    url = None if "KVSCOPE_E2E_KUBECONFIG" in os.environ else Sandbox(kubeconfig.parent.parent).operator_url
+    with prometheus(tmp_path_factory.mktemp("prometheus"), kubeconfig, operator_url=url) as query:
+        eventually(lambda: query("kvscope_cache_blocks") and query("kvscope_cache_namespace_pods"))
+        yield query
+
+
+@pytest.fixture(scope="module")
+def tenant(site):
+    """Has room for two prompts. Its policy also names a Tenant that is missing, which makes a condition."""
+    tenants = site.tenants(1)
+    policy = site.admit(tenants, budget={"guaranteed": 256, "limit": 640})
+    site.kubectl.patch(f"sharingpolicy/{policy}", {"spec": {"tenants": [*tenants, "missing"]}})
+    yield tenants[0]
+    site.kubectl("delete", f"sharingpolicy/{policy}")
+
+
+def values(series):
+    return [value for each in series if not math.isnan(value := float(each["value"][1]))]
+
+
+def test_every_panel_has_data(site, query, tenant):
+    chosen = {"namespace": site.kubectl.namespace, "cache_namespace": CACHE, "tenant": tenant}
+    targets = {
+        (panel["title"], target["legendFormat"]): interpolate(target["expr"], **chosen)
+        for panel in DASHBOARD["panels"]
+        for target in panel.get("targets", [])
+    }
+    prompts = [new_prompt() for _ in range(4)]
+
+    def every_target_answers():
+        for prompt in prompts:
+            site.ask(tenant, prompt, max_tokens=1)
+            site.ask(tenant, prompt, max_tokens=1)
+        assert httpx.get(f"{site.url}/v1/models", trust_env=False).status_code == 401
+        found = {name: query(text) for name, text in targets.items()}
+        assert [name for name, series in found.items() if not values(series)] == []
+        assert max(values(found["Evicted, then asked for again", "{{cause}}"])) > 0
+        return found
+
+    found = eventually(every_target_answers, interval=1)
+    for (title, legend), series in found.items():
+        assert set(re.findall(r"{{(\w+)}}", legend)) <= series[0]["metric"].keys(), title
+    assert 0.2 < values(found["Hit rate now", "Hit rate now"])[0] < 0.9
+    assert 0 < max(values(found["Occupancy against limit", "{{scope}}"])) <= 1
+    assert values(found["Owner mismatches", "Owner mismatches"]) == [0]
+
+
+def test_variables_annotations_and_alerts_name_series_that_exist(site, query, tenant):
+    site.ask(tenant, new_prompt())
+    groups = yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())["groups"]
+    texts = [rule["expr"] for group in groups for rule in group["rules"]]
+    texts += [each["expr"] for each in DASHBOARD["annotations"]["list"]]
+    texts += [each["query"] for each in DASHBOARD["templating"]["list"]]
+    for name in set(re.findall(r"(?<!:)\bkvscope_\w+", " ".join(texts))):
+        eventually(lambda name=name: query(f'{name}{{namespace="{site.kubectl.namespace}"}}'), timeout=30)
+    assert query(f'ALERTS{{namespace="{site.kubectl.namespace}", alertstate="firing"}}') == []
+
+
+def test_the_autoscalers_query_leaves_out_requests_that_wait_for_a_budget(site, query, tenant):
+    (trigger,) = yaml.safe_load((ROOT / "examples" / "keda.yaml").read_text())["spec"]["triggers"]
+    load = trigger["metadata"]["query"].replace('"llm"', f'"{site.kubectl.namespace}"')
+    # Each request alone is at the limit, so one runs and the others are held.
+    options = {"max_tokens": 200, "extra_body": {"ignore_eos": True}}
+
+    def seen_while_held():
+        with ThreadPoolExecutor(5) as pool:
+            list(
+                pool.map(
+                    lambda prompt: site.ask(tenant, prompt, **options), [new_prompt(640) for _ in range(5)]
+                )
+            )
+        held = f'sum(kvscope_scope_waiting_requests{{namespace="{site.kubectl.namespace}"}}) >= 2'
+        return values(query(f"max_over_time((({load}) > 0 and {held})[1m:1s])"))
+
+    assert eventually(seen_while_held) == [1]
