@@ -24,15 +24,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.modelRef.name
-      priority: 0
     - name: Revision
       type: string
       jsonPath: .status.resolved.revision
-      priority: 0
     - name: Loaded
       type: integer
       jsonPath: .status.loadedPods
-      priority: 0
     - name: Source
       type: string
       jsonPath: .spec.source.uri
@@ -40,15 +37,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message

@@ -28,15 +28,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.modelRef.name
-      priority: 0
     - name: Version
       type: integer
       jsonPath: .status.version
-      priority: 0
     - name: Pods
       type: string
       jsonPath: .status.pods
-      priority: 0
     - name: Revision
       type: string
       jsonPath: .status.modelRevision
@@ -48,15 +45,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message

@@ -24,19 +24,15 @@ spec:
     - name: Cache
       type: string
       jsonPath: .spec.cacheNamespaceRef.name
-      priority: 0
     - name: Scope
       type: string
       jsonPath: .spec.scope
-      priority: 0
     - name: Members
       type: integer
       jsonPath: .status.members
-      priority: 0
     - name: Epoch
       type: string
       jsonPath: .status.epoch
-      priority: 0
     - name: Priority
       type: integer
       jsonPath: .spec.priority
@@ -44,15 +40,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message

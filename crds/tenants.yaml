@@ -24,11 +24,9 @@ spec:
     - name: Principals
       type: integer
       jsonPath: .status.principals
-      priority: 0
     - name: Epoch
       type: string
       jsonPath: .status.epoch
-      priority: 0
     - name: Enforced
       type: date
       jsonPath: .status.enforced.at
@@ -36,15 +34,12 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
-      priority: 0
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message

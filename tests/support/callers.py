@@ -13,7 +13,9 @@ def salt_of(policy, key, headers=()):
     now = time.time()
     try:
         caller = policy.authenticate(RequestHeaders([(k.encode(), v.encode()) for k, v in pairs]), now=now)
-        uid, name, scope = policy.admit(caller)
+        admitted = policy.admit(caller)
     except Refusal as refusal:
         return refusal.status
-    return salts.stamp(name, scope, caller, tenant_uid=uid, now=now).salt
+    return salts.stamp(
+        admitted.scope_name, admitted.scope, caller, tenant_uid=admitted.tenant_uid, now=now
+    ).salt

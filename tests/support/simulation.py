@@ -10,7 +10,7 @@ from kvscope.controllers.gather import decode_child, decode_entries, decode_reso
 from kvscope.plan.lookups import Answer, ContentLookup, ImageLookup
 from kvscope.plan.namespace import plan_namespace
 from kvscope.plan.verdicts import waiting
-from kvscope.plan.world import Contact, Defaults, World
+from kvscope.plan.world import Contact, Defaults, Unreadable, World
 from kvscope.plan.writes import Apply, Delete
 from kvscope.sandbox.resources import policy, resource, tenant
 from kvscope_runtime.contract.artifacts import Artifact
@@ -43,7 +43,7 @@ FIELDS = {
 class Simulation:
     """Each Deployment has one pod, which is Ready at once and always has the stored bundle."""
 
-    def __init__(self):
+    def __init__(self, *, clock=1):
         self.objects = {}
         self.sources = {"hf://org/base": dict(MODEL)}
         """By URI: a repository's files, an image's digest, or (under None) the cluster's keys."""
@@ -51,8 +51,10 @@ class Simulation:
         self.root_key = b"r" * 32
         self.events = []
         self.loads = lambda digest: "ready"
+        self.reports = {}
+        """Fields of `PodReport` that pods report besides."""
         self._asked = {}
-        self._ticks = itertools.count(1)
+        self._ticks = itertools.count(clock)
         self._decoded = {}
 
     def serve(self, *tenants, **spec):
@@ -141,8 +143,10 @@ class Simulation:
         )
         world.answers = {key: self._answer(lookup) for key, lookup in self._asked.items()}
         for (kind, name), manifest in self.objects.items():
-            if kind in FIELDS:
-                getattr(world, FIELDS[kind])[name] = self._decode(manifest, decode_resource)
+            if kind in FIELDS and isinstance(found := self._decode(manifest, decode_resource), Unreadable):
+                world.unreadable.append(found)
+            elif kind in FIELDS:
+                getattr(world, FIELDS[kind])[name] = found
             elif owner := manifest["metadata"].get("labels", {}).get(names.CACHE_NAMESPACE):
                 world.children.setdefault(owner, []).append(self._decode(manifest, decode_child))
                 if kind == "Pod":
@@ -157,7 +161,7 @@ class Simulation:
         except KeyError:
             return Contact(error="no answer")
         adapters = {r.digest: {"state": self.loads(r.digest)} for a in bundle.adapters for r in a.revisions}
-        return Contact(PodReport(serial=bundle.serial, adapters=adapters))
+        return Contact(PodReport(serial=bundle.serial, adapters=adapters, **self.reports))
 
     def _answer(self, lookup):
         if isinstance(lookup, ContentLookup):

@@ -44,7 +44,9 @@ def crd(kind: type[Resource]) -> dict[str, Any]:
                     "storage": True,
                     "subresources": {"status": {}, **kind.subresources},
                     "additionalPrinterColumns": [
-                        {"name": c.name, "type": c.type, "jsonPath": c.path, "priority": int(c.wide)}
+                        {"name": c.name, "type": c.type, "jsonPath": c.path}
+                        # The API server drops a priority of 0, which GitOps tools would show as drift.
+                        | ({"priority": 1} if c.wide else {})
                         for c in (*kind.columns, *_COMMON_COLUMNS)
                     ],
                     "schema": {"openAPIV3Schema": schema_of(kind)},

@@ -39,6 +39,8 @@ CHILDREN = (
         for kind in ("ControllerRevision", "Deployment", "Service", "PodDisruptionBudget", "Job", "Pod")
     ),
 )
+ACCESS = (*map(Collection, ("Tenant", "SharingPolicy", "CacheNamespace")), SECRETS)
+"""Where a revocation can come from."""
 COLLECTIONS = (*map(Collection, KINDS), SECRETS, CONFIG_MAPS, *CHILDREN)
 
 

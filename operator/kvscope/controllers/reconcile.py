@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import random
 import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,7 @@ from kvscope.api.common import Resource
 from kvscope.controllers import metrics
 from kvscope.controllers.apply import Applier, target_of
 from kvscope.controllers.confirm import Confirmer
-from kvscope.controllers.gather import CHILDREN, COLLECTIONS, Collection, Snapshot
+from kvscope.controllers.gather import ACCESS, CHILDREN, COLLECTIONS, Collection, Snapshot
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.polling import Poller
 from kvscope.controllers.reporting import Reporter
@@ -32,6 +34,8 @@ from kvscope.plan.writes import Write
 logger = logging.getLogger(__name__)
 
 _LONGEST_RETRY = 15.0
+_BATCH = 8
+_RESYNCS_PER_FULL_READ = 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Context:
     root_key: RootKey
     resolvers: Resolvers
     watch_health: WatchHealth
+    # Routine work takes turns, so that a revocation, which takes none, finds the CPU and the API free.
+    reconcile_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    status_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
 
 
 class Reconciler:
@@ -51,42 +58,65 @@ class Reconciler:
         self._context = context
         self._namespace = namespace
         self._woken = asyncio.Event()
+        self._urgent = asyncio.Event()
         self._snapshot = Snapshot(context.kube, namespace)
         self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
         self._confirmer = Confirmer(context.kube, context.http, namespace, wake=self.wake)
         self._applier = Applier(context.kube, namespace)
-        self._reporter = Reporter(context.kube, wake=self.wake)
+        self._reporter = Reporter(context.kube, turns=context.status_turns, wake=self.wake)
         self._failures: dict[str, Verdict] = {}
         self.resources: list[Resource] = []
 
     def wake(self) -> None:
         self._woken.set()
 
+    def refresh(self, *collections: Collection) -> None:
+        self._snapshot.invalidate(*collections)
+        self.wake()
+
     def notify(self, collection: Collection, manifest: Mapping[str, Any], *, gone: bool) -> None:
         if gone or not self._snapshot.holds(collection, manifest):
-            self._snapshot.invalidate(collection)
-            self.wake()
+            self.refresh(collection)
+            if collection in ACCESS:
+                self._urgent.set()
 
     async def run(self) -> None:
         """Returns once the namespace holds none of the five kinds."""
-        interval = self._context.settings.resync_seconds
-        resync, retry = time.monotonic() + interval, 0.0
+        resync, retry = asyncio.create_task(self._resync()), 0.0
         try:
             while True:
-                if time.monotonic() >= resync:
-                    self._snapshot.invalidate(*COLLECTIONS)
-                    resync = time.monotonic() + interval
-                self._woken.clear()
-                succeeded = await self._attempt()
+                async with self._turn():
+                    self._woken.clear()
+                    self._urgent.clear()
+                    succeeded = await self._attempt()
                 if succeeded and not self.resources and not self._woken.is_set():
                     return
                 retry = 0.0 if succeeded else min(retry * 2 or 0.25, _LONGEST_RETRY)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), retry or resync - time.monotonic())
+                    await asyncio.wait_for(self._woken.wait(), retry or None)
         finally:
+            resync.cancel()
             self._poller.keep({})
             self._confirmer.expect({})
             self._reporter.close()
+
+    async def _resync(self) -> None:
+        for count in itertools.count(1):
+            await asyncio.sleep(self._context.settings.resync_seconds * random.uniform(0.8, 1.0))
+            self.refresh(*(ACCESS if count % _RESYNCS_PER_FULL_READ else COLLECTIONS))
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Waits for a turn, unless access changes meanwhile."""
+        turns = self._context.reconcile_turns
+        turn, urgent = asyncio.create_task(turns.acquire()), asyncio.create_task(self._urgent.wait())
+        try:
+            await asyncio.wait((turn, urgent), return_when=asyncio.FIRST_COMPLETED)
+            yield
+        finally:
+            urgent.cancel()
+            if not turn.cancel():
+                turns.release()
 
     async def _attempt(self) -> bool:
         try:
@@ -135,13 +165,23 @@ class Reconciler:
         return world
 
     async def _apply(self, plan: Plan) -> dict[str, Verdict]:
-        """Policy first, for every CacheNamespace, and only then anything else."""
+        """Policy first, for every CacheNamespace. The rest gives way when access changes again."""
         servings = list(plan.servings.values())
-        urgent = await asyncio.gather(*(self._write(s.policy_writes) for s in servings))
+        outcomes = await asyncio.gather(*(self._write(s.policy_writes) for s in servings))
+        failures = {s.cache.uid: failure for s, failure in zip(servings, outcomes, strict=True) if failure}
         self._confirmer.expect({uid: e for s in servings for uid, e in s.expectations.items()})
-        rest = await asyncio.gather(*(self._write(s.writes) for s in servings))
-        outcomes = zip(servings, urgent, rest, strict=True)
-        return {s.cache.uid: failure for s, first, second in outcomes if (failure := first or second)}
+
+        # Those that failed go last, so that they cannot keep the others from ever being reached.
+        waiting = sorted((s for s in servings if s.writes), key=lambda s: s.cache.uid in self._failures)
+        while waiting:
+            batch, waiting = waiting[:_BATCH], waiting[_BATCH:]
+            outcomes = await asyncio.gather(*(self._write(s.writes) for s in batch))
+            failures = {s.cache.uid: f for s, f in zip(batch, outcomes, strict=True) if f} | failures
+            if self._urgent.is_set():
+                break
+        return {
+            s.cache.uid: self._failures[s.cache.uid] for s in waiting if s.cache.uid in self._failures
+        } | failures
 
     async def _write(self, writes: list[Write]) -> Verdict | None:
         if not writes:

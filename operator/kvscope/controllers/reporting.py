@@ -17,7 +17,7 @@ from kvscope.plan.writes import Event
 
 logger = logging.getLogger(__name__)
 
-_WRITERS = 4
+_WRITERS = 8
 
 
 @dataclass
@@ -28,7 +28,8 @@ class _Note:
 
 
 class Reporter:
-    def __init__(self, kube: Kube, *, wake: Callable[[], None]) -> None:
+    def __init__(self, kube: Kube, *, turns: asyncio.Semaphore, wake: Callable[[], None]) -> None:
+        self._turns = turns
         self._kube = kube
         self._wake = wake
         self._known: dict[str, _Note] = {}
@@ -84,7 +85,8 @@ class Reporter:
         metadata = {"name": resource.name, "namespace": resource.metadata.namespace, "uid": resource.uid}
         manifest = {"apiVersion": names.API_VERSION, "kind": resource.kind, "metadata": metadata}
         try:
-            await self._kube.apply(manifest | {"status": resource.status.dump()}, subresource="status")
+            async with self._turns:
+                await self._kube.apply(manifest | {"status": resource.status.dump()}, subresource="status")
         except ApiError as error:
             # Either means that the object is gone, or another of its name has taken its place.
             if error.status not in (404, 409):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine
 from typing import Any
 
 import aiohttp
@@ -12,13 +12,12 @@ import kopf
 from prometheus_client import REGISTRY
 
 from kvscope.api import names
-from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
 from kvscope.controllers import metrics, server, watches
-from kvscope.controllers.gather import Collection
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.leader import Election
-from kvscope.controllers.reconcile import Context, Reconciler
+from kvscope.controllers.namespaces import Namespaces
+from kvscope.controllers.reconcile import Context
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.root_key import RootKey
 from kvscope.controllers.settings import Settings
@@ -26,42 +25,6 @@ from kvscope.controllers.settings import Settings
 
 class CrdsMissing(Exception):
     pass
-
-
-class Namespaces:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
-        self._closed = False
-
-    def notify(self, collection: Collection, manifest: Mapping[str, Any], gone: bool) -> None:
-        self._context.watch_health.heard(collection)
-        namespace = manifest["metadata"]["namespace"]
-        if namespace in self._running:
-            self._running[namespace][0].notify(collection, manifest, gone=gone)
-        elif collection.kind in KINDS and not self._closed:
-            reconciler = Reconciler(self._context, namespace)
-            self._running[namespace] = (reconciler, asyncio.create_task(self._run(namespace, reconciler)))
-
-    def wake_all(self) -> None:
-        for reconciler, _ in self._running.values():
-            reconciler.wake()
-
-    def resources(self) -> Iterator[Resource]:
-        return (resource for reconciler, _ in self._running.values() for resource in reconciler.resources)
-
-    async def close(self, **_: Any) -> None:
-        self._closed = True
-        tasks = [task for _, task in self._running.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _run(self, namespace: str, reconciler: Reconciler) -> None:
-        try:
-            await reconciler.run()
-        finally:
-            del self._running[namespace]
 
 
 async def run(settings: Settings) -> None:
@@ -94,7 +57,7 @@ async def run(settings: Settings) -> None:
         stack.push_async_callback(namespaces.close)
         await _first_of(
             *(duty() for duty in duties),
-            root_key.follow(namespaces.wake_all),
+            root_key.follow(namespaces.refresh_all),
             _watch(namespaces, settings, stop),
         )
 

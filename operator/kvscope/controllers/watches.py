@@ -15,8 +15,8 @@ from kvscope.controllers.kube import RESOURCES, load_configuration
 
 _WATCH_SECONDS = 60
 
-Notify = Callable[[Collection, Mapping[str, Any], bool], None]
-"""Told a collection, an object in it, and whether the object is gone."""
+Notify = Callable[[Collection, Mapping[str, Any], str | None], None]
+"""Told a collection, an object in it, and the event's type, which is None when a watch starts afresh."""
 
 
 class WatchHealth:
@@ -89,7 +89,7 @@ def _handler(collection: Collection, notify: Notify) -> Any:
         notify(
             BUNDLES if collection == SECRETS and is_bundle else collection,
             manifest,
-            event["type"] == "DELETED",
+            event["type"],
         )
 
     return on_event

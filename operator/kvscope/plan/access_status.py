@@ -36,11 +36,15 @@ def access_statuses(
     # A Tenant may just have been removed from any of them, so all must confirm.
     unconfirmed = next(filter(None, map(health.policy_not_confirmed, live)), None)
     full = {name: serving.cache.name for serving in live for name in serving.issue.roster.refused}
+    homes: dict[str, list[Serving]] = defaultdict(list)
+    for serving in live:
+        for name in serving.sharing.scope_of:
+            homes[name].append(serving)
     for name, tenant in world.tenants.items():
         proofs = directory.tenants[name]
         yield (
             tenant,
-            _tenant_status(tenant, proofs, live, world, unconfirmed=unconfirmed, full=full.get(name)),
+            _tenant_status(tenant, proofs, homes[name], world, unconfirmed=unconfirmed, full=full.get(name)),
         )
 
 

@@ -1,6 +1,7 @@
 """An Adapter's status: its resolution, and its progress in each CacheNamespace that serves it."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from kvscope.api.adapter import Adapter, AdapterStatus
 from kvscope.api.source import Pin
@@ -12,12 +13,21 @@ from kvscope.plan.world import World
 from kvscope_runtime.contract.encoding import digest_of, short
 
 
-def adapter_status(adapter: Adapter, servings: Iterable[Serving], world: World) -> AdapterStatus | None:
+def adapter_statuses(
+    servings: Iterable[Serving], world: World
+) -> Iterator[tuple[Adapter, AdapterStatus | None]]:
+    by_model: dict[str, list[Serving]] = defaultdict(list)
+    for serving in servings:
+        by_model[serving.version.model_name if serving.version else serving.cache.spec.model_ref.name].append(
+            serving
+        )
+    for adapter in world.adapters.values():
+        yield adapter, _status(adapter, by_model[adapter.spec.model_ref.name], world)
+
+
+def _status(adapter: Adapter, of_model: list[Serving], world: World) -> AdapterStatus | None:
     resolution = pins.resolve_adapter(adapter, world)
     model = adapter.spec.model_ref.name
-    of_model = [
-        s for s in servings if (s.version.model_name if s.version else s.cache.spec.model_ref.name) == model
-    ]
     hosts = [s for s in of_model if s.cache.spec.engine.max_loras]
     undecided = resolution.unanswered or any(host.unheard for host in hosts)
     if undecided and pins.is_observed(adapter) and resolution.pin == adapter.status.resolved:

@@ -41,9 +41,8 @@ def line_up(cache: CacheNamespace, world: World, versions: dict[str, Version]) -
     models = {version.model_name for version in versions.values() if MAX_LORA_RANK in version.identity}
     taken = {name: "the base model" for version in versions.values() for name in served_names(cache, version)}
     lineup = Lineup()
-    for adapter in sorted(world.adapters.values(), key=lambda a: (a.metadata.creation_timestamp, a.name)):
-        if adapter.spec.model_ref.name not in models:
-            continue
+    candidates = (adapter for model in models for adapter in world.adapters_by_model.get(model, ()))
+    for adapter in sorted(candidates, key=lambda a: (a.metadata.creation_timestamp, a.name)):
         if clash := next((name for name in adapter.served_names if name in taken), None):
             message = (
                 f"{taken[clash]} is already served as {clash!r} in {cache.name}; change spec.servedNames"

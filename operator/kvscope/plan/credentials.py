@@ -43,6 +43,20 @@ class Directory:
     gateways: dict[str, list[Proofs]] = field(default_factory=dict)
     """By CacheNamespace, in the spec's order."""
     key_sets: KeySets = field(default_factory=dict)
+    by_subject: dict[str, dict[str | None, set[str]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(set))
+    )
+    """Tenants with token rules, by issuer and by the subject that the rule asks for, if any."""
+    namesakes: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For a Tenant, those that share a name or external id with it."""
+
+    def rivals(self, parties: Iterable[Proofs]) -> set[str]:
+        """The Tenants that a token of one of these parties might fit as well."""
+        found: set[str] = set()
+        for issuer, subject in {(r.issuer, r.claims.get("sub")) for party in parties for r in party.tokens}:
+            holders = self.by_subject.get(issuer, {})
+            found.update(*(holders.get(key, ()) for key in (holders if subject is None else (subject, None))))
+        return found
 
 
 def read_directory(world: World, *, last_key_sets: KeySets) -> Directory:
@@ -54,14 +68,18 @@ def read_directory(world: World, *, last_key_sets: KeySets) -> Directory:
         },
         key_sets=reader.key_sets,
     )
-    tenants = {f"Tenant {name}": proofs for name, proofs in directory.tenants.items()}
+    tenants = _holders({f"Tenant {name}": proofs for name, proofs in directory.tenants.items()})
+    uses = list(tenants.items())
     # One gateway may front several CacheNamespaces, so gateways clash only within their own.
-    clashes = _clashes(tenants)
     for name, gateways in directory.gateways.items():
-        if gateways:
-            clashes += _clashes(tenants | {f"gateway {i} of {name}": g for i, g in enumerate(gateways)})
-    for credential, holders in clashes:
-        _refuse(credential, holders)
+        own = _holders({f"gateway {index} of {name}": proofs for index, proofs in enumerate(gateways)})
+        uses += [(credential, tenants.get(credential, {}) | holders) for credential, holders in own.items()]
+    for credential, holders in uses:
+        if len(holders) > 1:
+            _refuse(credential, holders)
+    for name, proofs in directory.tenants.items():
+        for rule in proofs.tokens:
+            directory.by_subject[rule.issuer][rule.claims.get("sub")].add(name)
     _report_shared_ids(world, directory)
     return directory
 
@@ -165,17 +183,14 @@ class _Reader:
         return name
 
 
-_Clash = tuple[bytes | str, dict[str, Proofs]]
-
-
-def _clashes(parties: Mapping[str, Proofs]) -> list[_Clash]:
+def _holders(parties: Mapping[str, Proofs]) -> dict[bytes | str, dict[str, Proofs]]:
     holders: dict[bytes | str, dict[str, Proofs]] = defaultdict(dict)
     for party, proofs in parties.items():
         for key in proofs.offered:
             holders[key][party] = proofs
         for rule in proofs.tokens:
             holders[json.dumps([rule.issuer, rule.audience, rule.claims], sort_keys=True)][party] = proofs
-    return [(credential, parties) for credential, parties in holders.items() if len(parties) > 1]
+    return holders
 
 
 def _refuse(credential: bytes | str, holders: dict[str, Proofs]) -> None:
@@ -199,4 +214,5 @@ def _report_shared_ids(world: World, directory: Directory) -> None:
                 f"{known_as!r} names {listing(sorted(tenants))}, so gateways cannot use it; fix externalIDs"
             )
             for name in tenants:
+                directory.namesakes[name] |= tenants
                 directory.tenants[name].problems.append(stalled("CredentialConflict", message))

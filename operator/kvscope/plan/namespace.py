@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from kvscope.api.common import Resource, Status
 from kvscope.plan.access_status import access_statuses
-from kvscope.plan.adapter_status import adapter_status
+from kvscope.plan.adapter_status import adapter_statuses
 from kvscope.plan.cache_status import cache_status
 from kvscope.plan.credentials import Directory, read_directory
 from kvscope.plan.fleet import Fleet
 from kvscope.plan.pins import model_status
 from kvscope.plan.serving import Serving, plan_serving
+from kvscope.plan.sharing import decide_all
 from kvscope.plan.verdicts import stalled, summarise
 from kvscope.plan.world import Unreadable, World
 
@@ -28,7 +29,7 @@ class Plan:
         world, servings = self.world, self.servings
         statuses: list[tuple[Resource, Status | None]] = [
             *((model, model_status(model, world)) for model in world.models.values()),
-            *((a, adapter_status(a, servings.values(), world)) for a in world.adapters.values()),
+            *adapter_statuses(servings.values(), world),
             *((s.cache, cache_status(s, world, self.directory)) for s in servings.values()),
         ]
         statuses += [(broken.resource, _unreadable_status(broken, world)) for broken in world.unreadable]
@@ -45,9 +46,10 @@ def plan_namespace(world: World) -> Plan:
     stored = (fleet.newest.bundle for fleet in fleets.values() if fleet.newest)
     key_sets = {name: keys for bundle in stored for name, keys in bundle.key_sets.items()}
     plan = Plan(world, read_directory(world, last_key_sets=key_sets))
+    sharings = decide_all(world)
     for name, cache in world.caches.items():
         try:
-            plan.servings[name] = plan_serving(cache, world, fleets[name], plan.directory)
+            plan.servings[name] = plan_serving(cache, world, fleets[name], plan.directory, sharings[name])
         except Exception as error:
             plan.errors[name] = error
     return plan

@@ -40,35 +40,37 @@ def build_roster(
     def digests(proofs: Proofs) -> dict[str, str]:
         return {key_digest(key, salt=key_salt): principal for key, principal in proofs.keys.items()}
 
+    gateway_proofs = directory.gateways[cache.name]
     gateways = tuple(
         Gateway(
-            # Principals are told apart by this name, so it must not pass to the next gateway in the list.
-            name=f"{index}-{short(digest_of(spec.model_dump(include=set(Credentials.model_fields), exclude_defaults=True)))}",
+            name=_gateway_name(index, spec),
             keys=digests(proofs),
             tokens=tuple(proofs.tokens),
             tenant_header=spec.tenant_header,
             principal_header=spec.principal_header,
             tenants=selected(spec.tenant_selector, world),
         )
-        for index, (spec, proofs) in enumerate(
-            zip(cache.spec.gateways, directory.gateways[cache.name], strict=True)
-        )
+        for index, (spec, proofs) in enumerate(zip(cache.spec.gateways, gateway_proofs, strict=True))
     )
-    # Tenants that no policy admits are listed too, so that they get 403 and stay part of any ambiguity.
+    # A pod can refuse what fits two Tenants only if it knows both, admitted or not.
+    rivals = directory.rivals([*gateway_proofs, *(directory.tenants[name] for name in sharing.scope_of)])
+    rivals.update(*(directory.namesakes.get(name, ()) for name in sharing.scope_of))
     tenants = {
         name: Tenant(
-            uid=tenant.uid,
+            uid=world.tenants[name].uid,
             scope=sharing.scope_of.get(name),
             keys=digests(directory.tenants[name]),
             tokens=tuple(directory.tenants[name].tokens),
-            external_ids=tenant.spec.external_ids,
+            external_ids=world.tenants[name].spec.external_ids,
         )
-        for name, tenant in sorted(world.tenants.items())
+        for name in sorted({*sharing.scope_of, *sharing.outsiders, *rivals})
     }
     reserved = sum(len(gateway.keys) + len(gateway.tokens) for gateway in gateways)
     refused: list[str] = []
     if reserved + _count(tenants) > limit:
-        fitting = _fit(tenants, previous.tenants if previous else {}, room=max(limit - reserved, 0))
+        fitting = _fit(
+            tenants, previous.tenants if previous else {}, rivals=rivals, room=max(limit - reserved, 0)
+        )
         refused = [name for name, tenant in tenants.items() if tenant.scope and fitting.get(name) != tenant]
         tenants = fitting
     parties: list[Tenant | Gateway] = [*tenants.values(), *gateways]
@@ -81,7 +83,13 @@ def selected(selector: Selector | None, world: World) -> tuple[str, ...] | None:
     """The names of the Tenants that it selects; None for all."""
     if selector is None or selector == Selector():
         return None
-    return tuple(name for name, t in sorted(world.tenants.items()) if selector.matches(t.metadata.labels))
+    return tuple(world.tenants_matching(selector))
+
+
+def _gateway_name(index: int, spec: Credentials) -> str:
+    """Principals are told apart by this name, so it must not pass to the next gateway in the list."""
+    proof = spec.model_dump(include=set(Credentials.model_fields), exclude_defaults=True)
+    return f"{index}-{short(digest_of(proof))}"
 
 
 def _credentials(tenant: Tenant) -> list[_Credential]:
@@ -92,13 +100,15 @@ def _count(tenants: dict[str, Tenant]) -> int:
     return sum(len(tenant.keys) + len(tenant.tokens) or 1 for tenant in tenants.values())
 
 
-def _fit(tenants: dict[str, Tenant], previous: dict[str, Tenant], *, room: int) -> dict[str, Tenant]:
+def _fit(
+    tenants: dict[str, Tenant], previous: dict[str, Tenant], *, rivals: set[str], room: int
+) -> dict[str, Tenant]:
     """Those who are served keep their place; then come new callers, and last those who would get 403."""
 
     def rank(entry: tuple[str, _Credential]) -> int:
         name, credential = entry
         if tenants[name].scope is None:
-            return 2
+            return 0 if name in rivals else 2
         last = previous.get(name)
         # By principal, not by key, so that a key can be replaced at the limit.
         if last and last.scope and isinstance(credential, str):

@@ -31,7 +31,10 @@ def draw_scopes(
     cache: CacheNamespace, sharing: Sharing, world: World, *, previous: Mapping[str, Scope]
 ) -> dict[str, Scope]:
     """The scopes that all versions have in common, still without secrets."""
-    budgets = {name: _budget(policy.spec.budget) for name, policy in world.policies.items()}
+    budgets = {
+        name: _budget(world.policies[name].spec.budget)
+        for name in {c.policy.name for c in sharing.circles.values()}
+    }
     scopes = {}
     for name, circle in sharing.circles.items():
         every = circle.policy.spec.rotate_every

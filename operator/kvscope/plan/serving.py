@@ -14,7 +14,7 @@ from kvscope.plan import adapters, workload
 from kvscope.plan.bundles import Issue, issue_bundles
 from kvscope.plan.credentials import Directory
 from kvscope.plan.fleet import Fleet, Pod
-from kvscope.plan.sharing import Sharing, decide_sharing
+from kvscope.plan.sharing import Sharing
 from kvscope.plan.stored import Record, Version
 from kvscope.plan.verdicts import Blocked, Verdict, listing
 from kvscope.plan.versions import approval_digest, is_approved, source_claims, wanted_record
@@ -64,7 +64,9 @@ class Serving:
         )
 
 
-def plan_serving(cache: CacheNamespace, world: World, fleet: Fleet, directory: Directory) -> Serving:
+def plan_serving(
+    cache: CacheNamespace, world: World, fleet: Fleet, directory: Directory, sharing: Sharing
+) -> Serving:
     current = fleet.history.current
     wanted: Record | None
     try:
@@ -83,7 +85,6 @@ def plan_serving(cache: CacheNamespace, world: World, fleet: Fleet, directory: D
     changes = [f"version {roll.version.number}: {roll.cause}"] if roll and not approved else []
     changes += lineup.held.values()
 
-    sharing = decide_sharing(cache, world)
     issue = issue_bundles(
         cache, world, fleet, versions=versions, directory=directory, sharing=sharing, lineup=lineup
     )

@@ -10,6 +10,7 @@ from kvscope.plan.world import World
 from kvscope_runtime.contract.bundle import ScopeKind
 
 _NARROWEST_FIRST: tuple[ScopeKind, ...] = ("None", "Principal", "Tenant", "Group")
+_OUTSIDERS_IN_ALL, _FEWEST_OUTSIDERS = 6000, 100
 
 
 @dataclass
@@ -28,22 +29,35 @@ class Sharing:
     scope_of: dict[str, str] = field(default_factory=dict)
     """From the name of each admitted Tenant to its scope's name."""
     conflicts: list[Conflict] = field(default_factory=list)
+    outsiders: list[str] = field(default_factory=list)
+    """Tenants that are not admitted but that pods know, and so refuse with 403 and not 401."""
+
+
+def decide_all(world: World) -> dict[str, Sharing]:
+    """By the name of the CacheNamespace."""
+    sharings = {name: decide_sharing(cache, world) for name, cache in world.caches.items()}
+    homeless = sorted(world.tenants.keys() - {name for each in sharings.values() for name in each.scope_of})
+    # Telling every CacheNamespace of every Tenant would cost their product.
+    room = max(_FEWEST_OUTSIDERS, _OUTSIDERS_IN_ALL // max(len(sharings), 1))
+    for sharing in sharings.values():
+        few = len(world.tenants) - len(sharing.scope_of) <= room
+        sharing.outsiders = sorted(world.tenants.keys() - sharing.scope_of.keys()) if few else homeless[:room]
+    return sharings
 
 
 def decide_sharing(cache: CacheNamespace, world: World) -> Sharing:
-    policies = [p for _, p in sorted(world.policies.items()) if p.spec.cache_namespace_ref.name == cache.name]
-    by_name: dict[str, list[SharingPolicy]] = defaultdict(list)
-    for policy in policies:
-        for name in set(policy.spec.tenants):
-            by_name[name].append(policy)
-    by_label = [(p, p.spec.tenant_selector) for p in policies if p.spec.tenant_selector is not None]
+    claims_on: dict[str, dict[str, SharingPolicy]] = defaultdict(dict)
+    for policy in world.policies.values():
+        if policy.spec.cache_namespace_ref.name == cache.name:
+            selector = policy.spec.tenant_selector
+            for name in (*policy.spec.tenants, *(world.tenants_matching(selector) if selector else ())):
+                claims_on[name][policy.name] = policy
     in_doubt = _has_unreadable_policy(cache, world)
 
     sharing = Sharing()
-    for name, tenant in sorted(world.tenants.items()):
-        claims = {p.name: p for p in by_name.get(name, ())}
-        claims |= {p.name: p for p, selector in by_label if selector.matches(tenant.metadata.labels)}
-        if tenant.spec.suspend or not claims:
+    for name, claims in sorted(claims_on.items()):
+        tenant = world.tenants.get(name)
+        if tenant is None or tenant.spec.suspend:
             continue
         top = max(policy.spec.priority for policy in claims.values())
         tied = [policy for _, policy in sorted(claims.items()) if policy.spec.priority == top]

@@ -8,7 +8,7 @@ from typing import Any
 from kvscope.api import names
 from kvscope.api.adapter import Adapter
 from kvscope.api.cache_namespace import CacheNamespace
-from kvscope.api.common import KeyReference, Reference, Resource
+from kvscope.api.common import KeyReference, Reference, Resource, Selector
 from kvscope.api.model import Model
 from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.api.tenant import Tenant
@@ -143,6 +143,27 @@ class World:
 
     def certificates(self, ref: Reference | None) -> str | None:
         return self.secret_text(ref, "ca.crt") if ref else None
+
+    def tenants_matching(self, selector: Selector) -> list[str]:
+        """Indexed, so that many policies over many Tenants cost their sum and not their product."""
+        groups = [self._tenants_by_label.get(label, []) for label in selector.match_labels.items()]
+        candidates = min(groups, key=len) if groups else sorted(self.tenants)
+        return [name for name in candidates if selector.matches(self.tenants[name].metadata.labels)]
+
+    @cached_property
+    def _tenants_by_label(self) -> dict[tuple[str, str], list[str]]:
+        index: dict[tuple[str, str], list[str]] = {}
+        for name in sorted(self.tenants):
+            for label in self.tenants[name].metadata.labels.items():
+                index.setdefault(label, []).append(name)
+        return index
+
+    @cached_property
+    def adapters_by_model(self) -> dict[str, list[Adapter]]:
+        index: dict[str, list[Adapter]] = {}
+        for adapter in self.adapters.values():
+            index.setdefault(adapter.spec.model_ref.name, []).append(adapter)
+        return index
 
     @cached_property
     def secret_origins(self) -> dict[str, set[tuple[str, ...]]]:

@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 
-from kvscope.plan import bundles
+from kvscope.plan import bundles, sharing
 from kvscope.plan.roster import MAX_CREDENTIALS
 from kvscope.sandbox.resources import policy, resource, secret, tenant
 from kvscope_runtime.gate.policy import Policy
@@ -105,6 +105,28 @@ def test_a_gateway_speaks_for_the_tenants_that_it_selects(sim):
     sim.patch("Tenant", "c", spec={"externalIDs": ["team-7"]}).settle()
     assert through("team-7") == 403
     assert sim.status("Tenant", "a")["reason"] == "CredentialConflict"
+
+
+def test_a_pod_knows_every_rival_of_its_tenants_even_where_it_cannot_know_every_outsider(sim, monkeypatch):
+    def oidc(name, issuer, **claims):
+        rule = {"issuer": f"https://{issuer}", "audience": "chat", "jwks": json.dumps(KEYS), "claims": claims}
+        return resource("Tenant", name, oidc=[rule])
+
+    sim.serve("a", "elsewhere").apply(
+        oidc("admitted", "one", sub="x"),
+        oidc("broad", "one", group="staff"),
+        oidc("other-subject", "one", sub="y"),
+        oidc("other-issuer", "two"),
+        resource("Tenant", "namesake", externalIDs=["a"]),
+        resource("CacheNamespace", "second", modelRef={"name": "base"}),
+        policy("second", cache="second", tenantSelector={}),
+        policy("everyone", cache="chat", tenants=["a", "admitted"]),
+    )
+    assert sim.settle().salt("elsewhere") == 403
+    monkeypatch.setattr(sharing, "_OUTSIDERS_IN_ALL", 0)
+    monkeypatch.setattr(sharing, "_FEWEST_OUTSIDERS", 1)
+    assert sim.settle().bundles().bundle.tenants.keys() == {"a", "admitted", "broad", "namesake"}
+    assert sim.salt("elsewhere") == 401 and isinstance(sim.salt("a"), str)
 
 
 def test_an_issuer_that_is_down_keeps_its_last_keys_and_a_new_one_has_none(sim):
