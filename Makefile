@@ -18,6 +18,7 @@ lint: | $(UV)
 
 generate: | $(UV)
 	$(UV) run python -m kvscope.api.generate
+	$(UV) run python -m manifests.generate
 
 .tools/bin/uv:
 	$(PYTHON) .ci/fetch_uv.py $@

@@ -10,6 +10,11 @@ from tests.e2e.site import ADAPTER, CACHE, MODEL, START_TIMEOUT, Site
 from tests.support.cluster import Cluster
 
 
+def pytest_configure(config):
+    # The client deprecates completions, but only they let a test choose every token of a prompt.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:openai.*")
+
+
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     if "KVSCOPE_E2E_KUBECONFIG" in os.environ:

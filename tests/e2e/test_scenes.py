@@ -184,7 +184,11 @@ def test_7_a_bad_spec_is_refused_with_the_name_of_the_field(site):
 
 @pytest.mark.parametrize(
     ("repository", "secret", "advice"),
-    [("misspelt", None, "secretRef"), ("private", "stale-token", "token"), (MODEL, "forgotten", "forgotten")],
+    [
+        ("misspelt", None, "check that it exists"),
+        ("private", "stale-token", "token"),
+        (MODEL, "forgotten", "forgotten"),
+    ],
     ids=["unknown repo", "refused token", "missing Secret"],
 )
 def test_7_a_broken_source_says_what_to_do_and_serving_goes_on(site, repository, secret, advice):

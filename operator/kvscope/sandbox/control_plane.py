@@ -56,6 +56,11 @@ class ControlPlane:
     def __exit__(self, *_: object) -> None:
         self._running.close()
 
+    def restart_api_server(self) -> None:
+        """Kills it, and returns when a new one is ready on the same port. Call it from a lasting thread."""
+        self._api_server.stop()
+        self._start_api_server()
+
     def ssl_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.certificate)
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -124,7 +129,8 @@ class ControlPlane:
             "kubelet-client-certificate": self.certificate,
             "kubelet-client-key": self.key,
         }
-        self._start("kube-apiserver", flags).wait_until(lambda: self._answers("/readyz"))
+        self._api_server = self._start("kube-apiserver", flags)
+        self._api_server.wait_until(lambda: self._answers("/readyz"))
 
     def _start_controller_manager(self) -> None:
         flags = {

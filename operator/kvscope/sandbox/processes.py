@@ -73,6 +73,7 @@ class Process:
         cwd: Path | None = None,
     ) -> None:
         self.log = log
+        self._stopped = False
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self.popen = subprocess.Popen(
@@ -97,6 +98,9 @@ class Process:
 
     def stop(self, *, grace: float = 0) -> None:
         """Kills the whole group, after SIGTERM and up to `grace` seconds if any are given."""
+        if self._stopped:  # Its group's number may be another's by now.
+            return
+        self._stopped = True
         if grace:
             self.popen.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -29,6 +29,8 @@ def _start_operator(plane: ControlPlane, address: str) -> Process:
         "KVSCOPE_RUNTIME_IMAGE": RUNTIME_IMAGE,
         "KVSCOPE_ENGINE_IMAGE": ENGINE_IMAGE,
         "KVSCOPE_HTTP_ADDRESS": address,
+        "KVSCOPE_LEADER_ELECTION": "false",
+        "KVSCOPE_LOG_FORMAT": "text",
     }
     command = [sys.executable, "-m", "kvscope", "operator"]
     return Process(command, log=plane.folder / "logs" / "operator.log", env=variables, cwd=plane.folder)
@@ -56,7 +58,7 @@ async def _serve(plane: ControlPlane) -> None:
 
 
 def main(folder: Path) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # Ends like Ctrl-C, on which asyncio cancels its tasks and so kills the containers.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -21,7 +21,7 @@ _FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
 
-_GOODS = ("lamps", "kettles", "chairs", "rugs", "mirrors", "clocks", "desks", "shelves", "towels", "vases")
+_GOODS = ("lamps", "kettles", "chairs", "rugs", "mirrors", "clocks")
 HANDBOOK = "You answer questions about the shop's handbook. " + " ".join(
     f"Section {number}: {goods} can be returned within {number * 5 + 5} days if they are unused and in their "
     f"own box. Delivery of {goods} takes {number + 1} working days, and is free for orders above "

@@ -30,7 +30,7 @@ def _source(stage: Stage, repository: str) -> Object:
 
 def _resources(stage: Stage) -> list[Object]:
     model = {"name": SERVED_MODEL}
-    engine = {"dtype": "float32", "maxModelLen": 2048, "blockSize": 32, "maxLoras": 1}
+    engine = {"dtype": "float32", "maxModelLen": 2048, "blockSize": 32, "maxLoras": 1, "maxLoraRank": 8}
     return [
         resource("Model", SERVED_MODEL, source=_source(stage, MODEL), interval="1h"),
         resource("Adapter", "support", modelRef=model, source=_source(stage, ADAPTER), interval="1h"),

@@ -4,6 +4,7 @@ Every figure on the screen is measured, and every claim is checked: one that doe
 """
 
 import secrets
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Stage:
         )
 
     def say(self, text: str) -> None:
-        self.terminal.say(f"  {text}")
+        self.terminal.say(f"  {text}".rstrip())
 
     def expect(self, holds: object, claim: str) -> None:
         if not holds:
@@ -64,7 +65,7 @@ class Stage:
         self.terminal.say(f"  ✓ {claim}", style="green")
 
     def show(self, *arguments: str) -> None:
-        self.terminal.say(f"  $ kubectl {' '.join(arguments)}", style="cyan")
+        self.terminal.say(f"  $ kubectl {shlex.join(arguments)}", style="cyan")
         for line in self.kubectl(*arguments).splitlines():
             self.say(line)
 
