@@ -29,7 +29,8 @@ KINDS = ("plain", "kvscope")
 
 
 def fetch_with_kvscope(download, target):
-    from kvscope_runtime.fetch.store import Store, open_reader
+    from kvscope_runtime.fetch.clients import open_reader
+    from kvscope_runtime.fetch.store import Store
 
     open_reader(download).close()  # Imports the client.
     return lambda: Store(target, holder=None).fill(download, stop=threading.Event())

@@ -71,8 +71,8 @@ class FetcherPod:
         draft.write_bytes(FetchPlan(serial=1, downloads=downloads, **fields).pack())
         draft.replace(self.plan_file)
 
-    def start(self, *flags):
-        command = [sys.executable, "-m", pod.FETCHER_MODULE, *flags]
+    def start(self, *flags, under=()):
+        command = [*under, sys.executable, "-m", pod.FETCHER_MODULE, *flags]
         return Process(command, log=self.folder / "fetcher.log", env=self.env)
 
     def has(self, download):

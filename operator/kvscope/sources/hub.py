@@ -43,10 +43,15 @@ constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 class HubSource(HubReader, Source):
+    _names: frozenset[str] = frozenset()
+    """The commit's files according to its summary, against which the paged listing is checked."""
+
     def pin(self) -> Pin:
         alias = self.repo.revision
         with self._api() as api:
-            commit = api.model_info(self.repo.name, revision=alias).sha or ""
+            info = api.model_info(self.repo.name, revision=alias)
+            self._names = frozenset(sibling.rfilename for sibling in info.siblings or ())
+            commit = info.sha or ""
             is_commit = re.fullmatch(r"[0-9a-f]{40}", commit)
         if not is_commit or (re.fullmatch(r"[0-9a-f]{40}", alias) and alias != commit):
             raise unexpected_answer(self.web.subject, "no commit, or another than the one asked for")
@@ -62,6 +67,8 @@ class HubSource(HubReader, Source):
                     raise too_many_files(MAX_LISTED)
                 if isinstance(item, RepoFile) and wanted(item.path):
                     entries.append(self._entry(item))
+        if missing := set(filter(wanted, self._names)) - {entry.path for entry in entries}:
+            raise unexpected_answer(self.web.subject, f"a listing that lacks {min(missing)[:200]!r}")
         return entries
 
     def _entry(self, item: RepoFile) -> Entry:

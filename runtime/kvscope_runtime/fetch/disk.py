@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvscope_runtime.fetch.transfer import Cancelled
+from kvscope_runtime.fetch.errors import Cancelled
 
 
 def write_atomically(path: Path, text: str) -> None:

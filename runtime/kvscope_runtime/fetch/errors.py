@@ -1,5 +1,10 @@
 """How reading from a source fails, in the operator and in the fetcher alike."""
 
+import logging
+import traceback
+
+log = logging.getLogger(__name__)
+
 
 class SourceError(Exception):
     """The message names the cause and the remedy. It never holds a credential or a server's own words."""
@@ -17,6 +22,10 @@ class SourceError(Exception):
 
 class Interrupted(SourceError):
     """A connection failed or went quiet, so a transfer may go on from where it stopped."""
+
+
+class Cancelled(Exception):
+    """The content is no longer wanted."""
 
 
 def status_error(status: int, *, subject: str, retry_after: float | None = None) -> SourceError:
@@ -68,3 +77,10 @@ def timed_out(host: str, seconds: float) -> SourceError:
 
 def unexpected_answer(subject: str, what: str) -> SourceError:
     return SourceError("InvalidResponse", f"the server of {subject} sent {what}; check the endpoint")
+
+
+def unforeseen(error: Exception) -> SourceError:
+    """Its text could hold a credential or a signed URL, so only its type and place are shown."""
+    kind = type(error).__name__
+    log.error("%s at\n%s", kind, "".join(traceback.format_tb(error.__traceback__)))
+    return SourceError("SourceUnavailable", f"reading the source failed with {kind}; check the endpoint")

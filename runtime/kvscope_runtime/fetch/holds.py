@@ -5,6 +5,7 @@ counts while it is fresh. The newest hold of each holder counts for a day more, 
 the Job that fills a store and the first pod, a version that is scaled to zero, and a quick rollback.
 """
 
+import os
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
@@ -27,6 +28,8 @@ class Holds:
         self._own = folder / f"holder-{quote(holder, safe='')}" / secrets.token_hex(8)
 
     def write(self, digests: Iterable[str]) -> None:
+        with suppress(FileNotFoundError):
+            os.utime(self._own)  # On a full disk the write fails, and what is held must not lapse.
         write_atomically(self._own, "\n".join(sorted(digests)))
 
     def sweep(self, *, keep_idle: bool) -> set[str]:
@@ -36,7 +39,9 @@ class Holds:
         now = self._clock.stat().st_mtime  # The file server's time, which stamped the holds too.
         held: set[str] = set()
         for holder in self._folder.glob("holder-*"):
-            ages = {hold: now - hold.stat().st_mtime for hold in holder.glob("[!.]*")}
+            for draft in holder.glob(".*"):  # Left by a writer that was killed.
+                draft.unlink()
+            ages = {hold: now - hold.stat().st_mtime for hold in holder.iterdir()}
             for hold, age in ages.items():
                 if age < FRESH_FOR or (keep_idle and age < IDLE_FOR and age == min(ages.values())):
                     held.update(hold.read_text().split())

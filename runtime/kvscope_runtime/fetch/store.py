@@ -23,12 +23,12 @@ from pathlib import Path
 from kvscope_runtime.contract.artifacts import Download
 from kvscope_runtime.contract.files import File, damaged_files
 from kvscope_runtime.contract.pod import artifact_dir
+from kvscope_runtime.fetch.clients import open_reader
 from kvscope_runtime.fetch.disk import locked
-from kvscope_runtime.fetch.errors import SourceError
+from kvscope_runtime.fetch.errors import Cancelled, SourceError
 from kvscope_runtime.fetch.holds import Holds
-from kvscope_runtime.fetch.locations import BucketPrefix, ClaimPath, HubRepo, parse_uri
-from kvscope_runtime.fetch.reader import PARALLEL_FILES, Reader
-from kvscope_runtime.fetch.transfer import Cancelled, transfer
+from kvscope_runtime.fetch.reader import PARALLEL_FILES
+from kvscope_runtime.fetch.transfer import transfer
 
 
 class Store:
@@ -155,29 +155,8 @@ class Store:
             folder.rename(self.root / "trash" / secrets.token_hex(8))
 
 
-def open_reader(download: Download) -> Reader:
-    """Imports a client only when it is needed: boto3 alone would double the fetcher's memory."""
-    place = parse_uri(download.artifact.uri)
-    endpoint, access, timeout = download.artifact.endpoint, download.access, download.timeout
-    if isinstance(place, ClaimPath):
-        from kvscope_runtime.fetch.claim import ClaimReader
-
-        return ClaimReader(place)
-    if isinstance(place, HubRepo):
-        from kvscope_runtime.fetch.hub import HubReader
-
-        return HubReader(place, endpoint=endpoint, access=access, timeout=timeout)
-    if isinstance(place, BucketPrefix):
-        from kvscope_runtime.fetch.bucket import BucketReader
-
-        return BucketReader(place, endpoint=endpoint, access=access, timeout=timeout)
-    from kvscope_runtime.fetch.registry import RegistryReader
-
-    return RegistryReader(place, endpoint=endpoint, access=access, timeout=timeout)
-
-
 def store_error(error: OSError) -> SourceError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return SourceError("StoreFull", "the store has no space left; give it a larger volume")
     return SourceError(
         "StoreUnusable",

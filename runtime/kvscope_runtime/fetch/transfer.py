@@ -9,11 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from kvscope_runtime.contract.files import File, seal_time
+from kvscope_runtime.fetch.errors import Cancelled
 from kvscope_runtime.fetch.reader import CHUNK_SIZE, Reader, mismatch, read_exactly
-
-
-class Cancelled(Exception):
-    """The content is no longer wanted."""
 
 
 def transfer(reader: Reader, file: File, target: Path, *, stop: threading.Event, durable: bool) -> None:

@@ -9,9 +9,8 @@ from pathlib import Path
 from kvscope_runtime.contract.artifacts import Download, FetchFailure
 from kvscope_runtime.contract.pod import failure_file
 from kvscope_runtime.fetch.disk import write_atomically
-from kvscope_runtime.fetch.errors import SourceError
+from kvscope_runtime.fetch.errors import Cancelled, SourceError, unforeseen
 from kvscope_runtime.fetch.store import Store
-from kvscope_runtime.fetch.transfer import Cancelled
 
 MAX_BACKOFF = 120.0
 MAX_BACKOFF_AFTER_MISMATCH = 1800.0
@@ -61,10 +60,8 @@ class Worker(threading.Thread):
             return error
         except Cancelled:
             raise
-        except Exception as error:  # Its text could hold a signed URL, so only its type is shown.
-            return SourceError(
-                "FetchFailed", f"the download failed with {type(error).__name__}; check the endpoint"
-            )
+        except Exception as error:
+            return unforeseen(error)
         return None
 
     def _publish(self) -> None:

@@ -126,6 +126,21 @@ def test_an_index_that_would_fill_the_operators_memory_is_not_parsed(hub):
         resolved(URI, endpoint=hub.url)
 
 
+@pytest.mark.parametrize("kept", [0, -1], ids=["empty", "partial"])
+def test_a_listing_that_comes_short_is_not_taken_for_the_commit(hub, kept):
+    def shorten(request, reply):
+        return (
+            Reply(body=json.dumps(json.loads(reply.body)[:kept]).encode())
+            if "/tree/" in request.path
+            else reply
+        )
+
+    hub.commit("org/model", MODEL)
+    hub.intercept = shorten
+    with fails("InvalidResponse", "a listing that lacks"):
+        resolved(URI, endpoint=hub.url)
+
+
 def test_whole_shards_are_accepted(hub):
     shards = {f"model-0000{n}-of-00002.safetensors": bytes([n]) for n in (1, 2)}
     hub.commit("org/model", {"config.json": b"{}", "model.safetensors.index.json": index(*shards), **shards})

@@ -10,6 +10,7 @@ from boto3.s3.transfer import TransferConfig
 
 from kvscope.sources import resolve as resolution
 from kvscope.sources import s3 as s3_source
+from kvscope.sources import snapshot
 from kvscope.sources.job import ENV_JOB_INPUT, JobInput, parse_result
 from kvscope.sources.protocol import SourceRequest
 from kvscope_runtime.contract.artifacts import Access
@@ -58,9 +59,9 @@ def versioned(server):
 @pytest.fixture
 def hashed(monkeypatch):
     """The paths that resolution reads in full."""
-    paths, real = [], resolution._hash
+    paths, real = [], snapshot._hash
     monkeypatch.setattr(
-        resolution, "_hash", lambda source, entry: paths.append(entry.path) or real(source, entry)
+        snapshot, "_hash", lambda source, entry: paths.append(entry.path) or real(source, entry)
     )
     return paths
 
@@ -161,10 +162,23 @@ def test_last_nights_marker_does_not_vouch_for_tonights_upload(plain):
 
 
 def test_an_upload_during_the_hashing_is_noticed(versioned, monkeypatch):
-    real = resolution._hash
-    monkeypatch.setattr(resolution, "_hash", lambda *call: versioned.upload(NEW_WEIGHTS) or real(*call))
+    real = snapshot._hash
+    monkeypatch.setattr(snapshot, "_hash", lambda *call: versioned.upload(NEW_WEIGHTS) or real(*call))
     with fails("UploadNotFinished", "changed while"):
         versioned.resolve()
+
+
+def test_a_listing_that_once_comes_short_is_not_taken_for_a_change(plain, monkeypatch):
+    first, real = plain.resolve(), s3_source.S3Source._paths
+    lost = iter(["tokenizer.json", None])
+
+    def short_once(source):
+        missing = next(lost)
+        return [path for path in real(source) if path != missing]
+
+    monkeypatch.setattr(s3_source.S3Source, "_paths", short_once)
+    with fails("UploadNotFinished"):
+        plain.resolve(previous=first)
 
 
 def test_refusals(server, plain):
