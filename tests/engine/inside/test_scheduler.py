@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import PublicTokens
 from kvscope_runtime.vllm_bridge import wire
-from kvscope_runtime.vllm_bridge.fit import DoesNotFit
+from kvscope_runtime.vllm_bridge.fit import DoesNotFit, disabled_features
 from kvscope_runtime.vllm_bridge.job import Job
 from tests.support.rig import Rig, policy, stamp
 
@@ -399,6 +399,14 @@ def test_a_hybrid_layout_turns_off_what_it_cannot_support_and_stays_isolated(bui
     assert "SlidingWindowManager" in disabled["budgets"]
     prompt = [*SYSTEM.tokens, *text(1, 9)]
     assert [rig.ask(who, prompt).matched_tokens for who in (A, B, A)] == [0, 0, 24]
+
+
+@pytest.mark.parametrize("sign", ["use_eagle", "num_hash_lookahead_tokens"])
+def test_public_prefixes_are_off_where_a_block_depends_on_the_next_token(monkeypatch, sign):
+    scheduler = Rig().scheduler
+    assert disabled_features(scheduler) == {}
+    monkeypatch.setattr(scheduler, sign, 1, raising=False)
+    assert list(disabled_features(scheduler)) == ["publicPrefixes"]
 
 
 def test_without_prefix_caching_every_request_is_a_bypass(build):

@@ -6,7 +6,6 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from kvscope.cli.errors import CliError
 from kvscope.cli.main import build
 
 # Three conversations behind one system prompt, and a second turn of the first.
@@ -93,9 +92,9 @@ def test_a_trace_as_people_save_it_gives_the_same_result(simulate, saved):
 )
 def test_a_bad_line_is_named_by_number(simulate, line, message):
     result = simulate(trace=f"{LINES[0]}\n\n{line}\n")
-    assert (type(result.exception), result.stdout) == (CliError, "")
-    assert "line 3: " in str(result.exception)
-    assert message in str(result.exception)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "line 3: " in result.stderr
+    assert message in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -109,8 +108,8 @@ def test_a_bad_line_is_named_by_number(simulate, line, message):
 )
 def test_a_file_that_is_no_trace_is_refused_with_the_cause(simulate, trace, message):
     result = simulate(trace=trace)
-    assert isinstance(result.exception, CliError)
-    assert message in str(result.exception)
+    assert result.exit_code == 2
+    assert message in result.stderr
 
 
 @pytest.mark.parametrize(
