@@ -169,6 +169,29 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      env:
+                        description: The egress proxy through which the Job reaches the source.
+                        items:
+                          properties:
+                            name:
+                              description: The variable's name.
+                              enum:
+                              - HTTPS_PROXY
+                              - HTTP_PROXY
+                              - NO_PROXY
+                              type: string
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: As in a container.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          type: object
+                        maxItems: 3
+                        type: array
                       timeout:
                         description: How long the Job may take to hash the content.
                         maxLength: 24

@@ -305,6 +305,29 @@ spec:
                             rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
                     type: object
                     description: The fetcher's resources.
+                  env:
+                    description: The egress proxy through which the fetcher reaches sources.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          enum:
+                          - HTTPS_PROXY
+                          - HTTP_PROXY
+                          - NO_PROXY
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: As in a container.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 3
+                    type: array
                   confirmTimeout:
                     description: How long a pod may take to confirm a policy before it leaves the Service.
                     maxLength: 24

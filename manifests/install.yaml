@@ -179,11 +179,34 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      env:
+                        description: The egress proxy through which the Job reaches the source.
+                        items:
+                          properties:
+                            name:
+                              description: The variable's name.
+                              enum: &id006
+                              - HTTPS_PROXY
+                              - HTTP_PROXY
+                              - NO_PROXY
+                              type: string
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: As in a container.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required: &id007
+                          - name
+                          type: object
+                        maxItems: 3
+                        type: array
                       timeout:
                         description: How long the Job may take to hash the content.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: &id006
+                        x-kubernetes-validations: &id008
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                           rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
@@ -191,7 +214,7 @@ spec:
                         default: 2h
                     type: object
                     description: The Job that hashes a `pvc://` source, or an `s3://` source that has no `secretRef`.
-                required: &id007
+                required: &id009
                 - uri
                 type: object
                 description: Where the weights and their configuration are.
@@ -287,15 +310,34 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      env:
+                        description: The egress proxy through which the Job reaches the source.
+                        items:
+                          properties:
+                            name:
+                              description: The variable's name.
+                              enum: *id006
+                              type: string
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: As in a container.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required: *id007
+                          type: object
+                        maxItems: 3
+                        type: array
                       timeout:
                         description: How long the Job may take to hash the content.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: *id006
+                        x-kubernetes-validations: *id008
                         default: 2h
                     type: object
                     description: The Job that hashes a `pvc://` source, or an `s3://` source that has no `secretRef`.
-                required: *id007
+                required: *id009
                 type: object
                 x-kubernetes-validations:
                 - message: a pvc:// source takes no endpoint, secretRef or certSecretRef
@@ -401,7 +443,7 @@ spec:
                           or `pvc://claim/path`.'
                         maxLength: 1024
                         type: string
-                        x-kubernetes-validations: &id008
+                        x-kubernetes-validations: &id010
                         - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                             or pvc://claim/path
                           rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
@@ -410,7 +452,7 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - &id009
+                        - &id011
                           message: must be an http:// or https:// URL without credentials; put those in secretRef
                           rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                         description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
@@ -438,13 +480,13 @@ spec:
                         description: How long one request to the source may take.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: &id010
+                        x-kubernetes-validations: &id012
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                           rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
                           rule: duration(self) >= duration('1s')
                         default: 60s
-                    required: &id011
+                    required: &id013
                     - uri
                     type: object
                     description: Where pods fetch it.
@@ -465,7 +507,7 @@ spec:
                           description: The source's own name for this content, such as an S3 version id.
                           type: string
                           default: ''
-                      required: &id012
+                      required: &id014
                       - path
                       - size
                       - sha256
@@ -497,13 +539,13 @@ spec:
                               or `pvc://claim/path`.'
                             maxLength: 1024
                             type: string
-                            x-kubernetes-validations: *id008
+                            x-kubernetes-validations: *id010
                           endpoint:
                             maxLength: 512
                             minLength: 1
                             type: string
                             x-kubernetes-validations:
-                            - *id009
+                            - *id011
                             description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                           secretRef:
                             properties:
@@ -529,9 +571,9 @@ spec:
                             description: How long one request to the source may take.
                             maxLength: 24
                             type: string
-                            x-kubernetes-validations: *id010
+                            x-kubernetes-validations: *id012
                             default: 60s
-                        required: *id011
+                        required: *id013
                         type: object
                         description: Where pods fetch it.
                       files:
@@ -551,7 +593,7 @@ spec:
                               description: The source's own name for this content, such as an S3 version id.
                               type: string
                               default: ''
-                          required: *id012
+                          required: *id014
                           type: object
                         type: array
                       sourceDigest:
@@ -761,6 +803,29 @@ spec:
                               type: string
                           required: *id001
                           type: object
+                        type: array
+                      env:
+                        description: The egress proxy through which the Job reaches the source.
+                        items:
+                          properties:
+                            name:
+                              description: The variable's name.
+                              enum:
+                              - HTTPS_PROXY
+                              - HTTP_PROXY
+                              - NO_PROXY
+                              type: string
+                            value:
+                              type: string
+                              description: Its value.
+                            valueFrom:
+                              type: object
+                              description: As in a container.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          type: object
+                        maxItems: 3
                         type: array
                       timeout:
                         description: How long the Job may take to hash the content.
@@ -1874,6 +1939,29 @@ spec:
                             rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
                     type: object
                     description: The fetcher's resources.
+                  env:
+                    description: The egress proxy through which the fetcher reaches sources.
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          enum:
+                          - HTTPS_PROXY
+                          - HTTP_PROXY
+                          - NO_PROXY
+                          type: string
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: As in a container.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      type: object
+                    maxItems: 3
+                    type: array
                   confirmTimeout:
                     description: How long a pod may take to confirm a policy before it leaves the Service.
                     maxLength: 24

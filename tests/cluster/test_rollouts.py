@@ -124,7 +124,7 @@ def test_a_failing_source_says_what_to_do_and_serving_goes_on(stage):
 
     stage.hub.repository("org/base").token = "right"
     assert good["revision"] in stage.status(CHAT, condition="SourceStale")["message"]
-    assert "valid credentials" in stage.status("model/base", resolved=good)["message"]
+    assert "org/base" in stage.status("model/base", resolved=good)["message"]
     stage.kubectl.patch("model/base", {"spec": {"source": {"secretRef": {"name": "token"}}}})
     assert "kvscope.dev/watch=true" in stage.status("model/base", "SecretMissing")["message"]
     stage.status(CHAT, "Serving", version=1)

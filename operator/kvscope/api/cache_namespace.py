@@ -18,7 +18,7 @@ from kvscope.api.base import (
     matching,
 )
 from kvscope.api.cache_namespace_status import CacheNamespaceStatus
-from kvscope.api.common import Column, KeyReference, Reference, Resource, Selector
+from kvscope.api.common import Column, KeyReference, ProxyVariable, Reference, Resource, Selector
 from kvscope.api.engine import Engine, EngineSpec, Image
 from kvscope.api.pod_template import ChildMetadata, PodTemplate, Resources
 from kvscope.api.tenant import Credentials
@@ -45,6 +45,8 @@ class Runtime(ApiModel):
     """The kvscope image for the fetcher and runtime; the operator's default is kept until the next roll."""
     resources: Resources | None = None
     """The fetcher's resources."""
+    env: tuple[ProxyVariable, ...] = Field((), max_length=3)
+    """The egress proxy through which the fetcher reaches sources."""
     confirm_timeout: Period = "30s"
     """How long a pod may take to confirm a policy before it leaves the Service."""
     max_policy_age: Annotated[Duration, at_least("15s")] | None = None

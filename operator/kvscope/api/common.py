@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from kvscope.api import names
-from kvscope.api.base import ApiModel, Name, Rule, Text
+from kvscope.api.base import ApiModel, Free, Name, Rule, Text
 
 
 class Reference(ApiModel):
@@ -17,6 +17,15 @@ class Reference(ApiModel):
 class KeyReference(Reference):
     key: Text
     """The entry to read."""
+
+
+class ProxyVariable(ApiModel):
+    name: Literal["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"]
+    """The variable's name."""
+    value: str | None = None
+    """Its value."""
+    value_from: Free | None = None
+    """As in a container."""
 
 
 class Requirement(ApiModel):

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from kvscope.api.base import ApiModel, Digest, Free, Name, Period, Rule, Text, matching
-from kvscope.api.common import Reference
+from kvscope.api.common import ProxyVariable, Reference
 
 
 class SourceJob(ApiModel):
@@ -17,6 +17,8 @@ class SourceJob(ApiModel):
     """As in a pod; needed when the claim is attached to a tainted node."""
     image_pull_secrets: tuple[Reference, ...] = ()
     """As in a pod."""
+    env: tuple[ProxyVariable, ...] = Field((), max_length=3)
+    """The egress proxy through which the Job reaches the source."""
     timeout: Period = "2h"
     """How long the Job may take to hash the content."""
 

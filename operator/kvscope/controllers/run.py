@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 import kopf
@@ -69,6 +69,8 @@ async def _watch(namespaces: Namespaces, settings: Settings, stop: asyncio.Event
         registry=registry,
         settings=kopf_settings,
         standalone=True,
+        # Left to itself kopf asks for the user's name, and a container's uid may have none.
+        identity=cast(Any, names.MANAGER),
         clusterwide=not settings.watch_namespaces,
         namespaces=settings.watch_namespaces,
         stop_flag=stop,

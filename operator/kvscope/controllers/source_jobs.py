@@ -67,7 +67,7 @@ async def _finished_pod(kube: Kube, job: Manifest) -> Child:
 
 def _job(name: str, namespace: str, lookup: ContentLookup, image: str) -> Manifest:
     options = lookup.source.job or SourceJob()
-    placement = {key: value for key, value in options.declared().items() if key != "timeout"}
+    placement = {key: value for key, value in options.declared().items() if key not in ("timeout", "env")}
     mounts = [pods.mount("input", "/kvscope/input"), pods.mount("tmp", "/tmp", writable=True)]
     volumes = [
         # A name of its own, since the last Job's Secret may still await garbage collection.
@@ -81,7 +81,11 @@ def _job(name: str, namespace: str, lookup: ContentLookup, image: str) -> Manife
         "resolve",
         image=image,
         command=["python", "-m", "kvscope.sources.job"],
-        env={ENV_JOB_INPUT: f"/kvscope/input/{_INPUT}", ENV_CLAIMS_DIR: pods.CLAIMS_DIR},
+        env={
+            **pods.variables(options.env),
+            ENV_JOB_INPUT: f"/kvscope/input/{_INPUT}",
+            ENV_CLAIMS_DIR: pods.CLAIMS_DIR,
+        },
         mounts=mounts,
     )
     return {

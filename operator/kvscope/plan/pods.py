@@ -8,6 +8,8 @@ from typing import Any
 from kvscope.api import names
 from kvscope.api.base import amount_of, seconds
 from kvscope.api.cache_namespace import CacheNamespace
+from kvscope.api.common import ProxyVariable
+from kvscope.api.engine import Variable
 from kvscope.api.pod_template import VOLUME_PREFIX, Resources
 from kvscope.plan.engine import command_line
 from kvscope.plan.stored import Record
@@ -81,6 +83,10 @@ def container(
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def variables(declared: Iterable[Variable | ProxyVariable]) -> dict[str, str | Manifest]:
+    return {v.name: v.value_from or v.value or "" for v in sorted(declared, key=lambda v: v.name)}
 
 
 def mount(volume: str, path: str, *, writable: bool = False) -> Manifest:
@@ -169,7 +175,7 @@ def _engine(cache: CacheNamespace, record: Record) -> Manifest:
         args.append("--enable-ssl-refresh")
     env: dict[str, str | Manifest] = {
         **_ENGINE_DEFAULTS,
-        **{v.name: v.value_from or v.value or "" for v in sorted(record.engine.env, key=lambda v: v.name)},
+        **variables(record.engine.env),
         **_shared_env(),
         "PYTHONPATH": "/kvscope/runtime",
         "HF_HUB_OFFLINE": "1",
@@ -196,7 +202,7 @@ def _engine(cache: CacheNamespace, record: Record) -> Manifest:
 
 
 def _fetcher(cache: CacheNamespace, record: Record) -> Manifest:
-    env = _shared_env() | {pod.ENV_CLAIMS_DIR: CLAIMS_DIR}
+    env = variables(cache.spec.runtime.env) | _shared_env() | {pod.ENV_CLAIMS_DIR: CLAIMS_DIR}
     if record.store_claim:
         env[pod.ENV_STORE_HOLDER] = f"{cache.name}-{short(record.version.digest)}"
     return container(

@@ -11,7 +11,7 @@ from kvscope.api.model import ResolvedModel
 from kvscope.plan import engine as engines
 from kvscope.plan import images
 from kvscope.plan.pins import is_pin_of
-from kvscope.plan.pods import serving_template
+from kvscope.plan.pods import serving_template, variables
 from kvscope.plan.stored import Record, Version
 from kvscope.plan.verdicts import Blocked, listing, stalled, waiting
 from kvscope.plan.world import Child, World
@@ -149,6 +149,7 @@ def _draft(cache: CacheNamespace, content: _Content, world: World, *, past: Reco
         "engine.env": {variable.name: variable.declared() for variable in engine.env},
         "runtime.image": runtime_image,
         "runtime.resources": spec.runtime.resources and spec.runtime.resources.declared(),
+        "runtime.env": variables(spec.runtime.env),
         "cache.sizePerDevice": size and str(amount_of(size)),
         "resources": spec.resources.declared(),
         "podTemplate": spec.pod_template.declared(),

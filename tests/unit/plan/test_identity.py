@@ -81,6 +81,7 @@ RESTARTS = [
     ("podTemplate", cache(podTemplate={"spec": {"nodeSelector": {"gpu": "h100"}}})),
     ("runtime.image", cache(runtime={"image": "example.com/kvscope:2"})),
     ("runtime.resources", cache(runtime={"resources": {"limits": {"cpu": 1}}})),
+    ("runtime.env", cache(runtime={"env": [{"name": "HTTPS_PROXY", "value": "http://proxy:3128"}]})),
     ("rollout.drainTimeout", cache(rollout={"drainTimeout": "5m"})),
     ("storage.sourceClaims", cache(storage={"sourceClaims": ["adapters"]})),
     ("engine.maxLoras", engine(maxLoras=4)),
