@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     """`host:port` of engine image registries without TLS."""
     http_address: str = Field("0.0.0.0:8080", pattern=r"^.*:[0-9]{1,5}$")
     leader_election: bool = True
+    """Turn it off only where two operators can never run at once: they would undo each other's rolls."""
     lease_seconds: int = Field(30, ge=5)
     """How long a standby waits for a silent leader, which stops by itself after two thirds of it."""
     resync_seconds: float = Field(60.0, ge=1)
