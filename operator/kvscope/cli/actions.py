@@ -179,7 +179,8 @@ async def approve(cluster: Cluster, cache: CacheNamespace, digest: str, *, timeo
         return done(False, "approved")
     deadline = time.monotonic() + timeout
     # The change may be the very cure for what is stalled now.
-    old_trouble = verdict_on(cache).reason
+    before = verdict_on(cache)
+    old_trouble = before.reason if before.state == "stalled" else None
 
     def has_settled(now: CacheNamespace) -> bool:
         if now.status.pending and now.status.pending.digest != digest:

@@ -1,27 +1,23 @@
-"""The user's cluster, found as kubectl finds it, and read with the operator's own code."""
+"""The user's cluster, read with the operator's own code."""
 
 import asyncio
 import logging
-import os
 import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
-import yaml
-from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
-from kubernetes.aio.client.configuration import Configuration
 
 from kvscope.api import names
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
 from kvscope.cli.errors import CliError
+from kvscope.cli.kubeconfig import log_in
 from kvscope.cli.options import Target
 from kvscope.controllers import gather
 from kvscope.controllers.kube import ApiError, Kube
@@ -31,7 +27,6 @@ from kvscope.plan.world import Defaults, Manifest, Unreadable, World
 T = TypeVar("T")
 R = TypeVar("R", bound=Resource)
 
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
@@ -107,9 +102,10 @@ def run(target: Target, work: Callable[[Cluster], Awaitable[T]]) -> T:
     """Connects, does the work and disconnects. What the API server refuses becomes a `CliError`."""
 
     async def session() -> T:
-        configuration, namespace = await _configure(target)
+        login = await log_in(target)
+        namespace = checked_name(target.namespace or login.namespace or "default", "namespace")
         try:
-            cluster = Cluster(Kube(ApiClient(configuration)), namespace, configuration.host)
+            cluster = Cluster(Kube(ApiClient(login.configuration)), namespace, login.configuration.host)
         except OSError as error:
             raise CliError(f"the kubeconfig's certificates cannot be used: {error}") from None
         try:
@@ -131,44 +127,6 @@ def checked_name(name: str, kind: str) -> str:
     return name
 
 
-async def _configure(target: Target) -> tuple[Configuration, str]:
-    listed = str(target.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
-    files = [path for part in listed.split(os.pathsep) if part and (path := Path(part).expanduser()).exists()]
-    in_pod = os.environ.get("KUBERNETES_SERVICE_HOST") and not (target.kubeconfig or target.context)
-    if not files and not in_pod:
-        raise CliError(f"there is no kubeconfig at {listed}; set KUBECONFIG or give --kubeconfig")
-    configuration = Configuration()
-    try:
-        if files:
-            own = await _load_kubeconfig(files, target.context, configuration)
-        else:
-            config.load_incluster_config(client_configuration=configuration)
-            own = _OWN_NAMESPACE.read_text().strip()
-    except (config.ConfigException, OSError) as error:
-        raise CliError(f"cannot use the kubeconfig {listed}: {error}") from None
-    except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError):
-        # Such an error quotes the file, which holds credentials.
-        raise CliError(f"{listed} is not a kubeconfig; check it with: kubectl config view") from None
-    return configuration, checked_name(target.namespace or own or "default", "namespace")
-
-
-async def _load_kubeconfig(files: list[Path], context: str | None, into: Configuration) -> str | None:
-    """Gives the context's namespace."""
-    documents = [(file, found) for file in files if (found := yaml.safe_load(file.read_bytes()))]
-    # kubectl takes the first file's current context. The library takes the last's: another cluster.
-    context = context or next(filter(None, (found.get("current-context") for _, found in documents)), None)
-    known = sorted({entry["name"] for _, found in documents for entry in found.get("contexts") or ()})
-    if context not in known:
-        cause = f"has no context {context}" if context else "names no current context"
-        raise CliError(f"the kubeconfig {cause}; give --context, one of: {listing(known, most=10) or 'none'}")
-    paths = os.pathsep.join(str(file) for file, _ in documents)
-    loader = await config.load_kube_config(
-        paths, context=context, client_configuration=into, persist_config=False
-    )
-    namespace: str | None = loader.current_context["context"].get("namespace")
-    return namespace
-
-
 def _explained(error: ApiError, server: str) -> str:
     if error.status == 0:
         cause = str(error.__cause__ or error) or "it timed out"
@@ -177,7 +135,7 @@ def _explained(error: ApiError, server: str) -> str:
         return f"{server} does not accept your credentials; log in again, or check --context"
     if error.status == 403:
         return f"{error}; ask for that permission, or check -n"
-    if error.status == 404 and "not found" in str(error) and '"' not in str(error):
+    if error.status == 404 and '"' not in str(error):  # A missing object is named, in quotes.
         return f"{server} does not serve {names.API_VERSION}; install kvscope there, or check --context"
     if error.status == 409:
         return f"{error}; run the command again"

@@ -131,7 +131,7 @@ def _unseen(record: Record, told: Explanation, replicas: int | None) -> None:
         told.why.append(f"This pod had seen no prompt of {record.scope} that begins like this one{after}.")
         told.why.append(_boundary(record))
         told.advice.append(
-            "Nothing, if this was its first time. Otherwise keep the prompt's beginning and cache_salt the same."
+            "Nothing, if it was new. Otherwise keep the prompt's beginning and cache_salt the same."
         )
         if not record.public_tokens:
             told.advice.append(
@@ -142,9 +142,7 @@ def _unseen(record: Record, told: Explanation, replicas: int | None) -> None:
                 f"The pod had started {span(record.pod_age_seconds)} before, with an empty cache."
             )
     if replicas and replicas > 1:
-        told.why.append(
-            f"Each of the {replicas} pods has a cache of its own, and another may have held more."
-        )
+        told.why.append(f"Each of the {replicas} pods has its own cache; another may hold more of it.")
         told.advice.append("Send a conversation's turns to one pod, with a router; see docs/replicas.md.")
 
 
@@ -177,19 +175,19 @@ def _retired_or_bypassed(record: Record, told: Explanation) -> None:
             "by a rotate request, by rotateEvery, or because its members or its policy changed."
         )
         told.advice.append(
-            f"The next such request will hit. If this is frequent, look at SharingPolicy {record.policy}."
+            f"The next such request will hit. If this is frequent, see SharingPolicy {record.policy}."
         )
     elif record.reason == "adapter-changed":
         told.why.append(
             f"This caller had sent it before, but Adapter {record.adapter} has since moved to "
-            f"{abridged(record.adapter_revision or 'a new revision')}, for which the old state would be wrong."
+            f"{abridged(record.adapter_revision or 'a new revision')}, for which that state would be wrong."
         )
         told.advice.append("The next such request will hit.")
     elif record.reason == "bypassed" and record.scope_kind == "None":
         told.why.append(f"SharingPolicy {record.policy} gives this Tenant scope None, which turns reuse off.")
         told.advice.append("Choose scope Principal or Tenant, if reuse is wanted.")
     elif record.reason == "bypassed":
-        told.why.append("The caller sent Cache-Control: no-store, so the cache was neither read nor filled.")
+        told.why.append("The caller sent Cache-Control: no-store, so nothing was reused or kept.")
         told.advice.append("Leave that header out, if reuse is wanted.")
     else:
         told.why.append(f"The pod gave the reason {record.reason}, which this release does not know.")

@@ -20,6 +20,12 @@ SUFFIXES = (".yaml", ".yml", ".json")
 MAX_BYTES = 32 << 20
 _MAX_NODES = 2_000_000
 _TAG = "tag:yaml.org,2002:"
+_HINTS = {
+    rb"(?m)^ *\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}".encode(): "replace the no-break space with a plain one",
+    rb"\{\{": "render the template first",
+    rb"(?m)^```": "remove the Markdown fence",
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Document:
     @property
     def title(self) -> str | None:
         try:
-            return f"{self.content['kind']} {self.content['metadata']['name']}"
+            return " ".join((self.content["kind"], self.content["metadata"]["name"]))
         except (KeyError, TypeError):
             return None
 
@@ -148,6 +154,7 @@ def _documents(file: str, data: bytes) -> Iterator[Document | Problem]:
     except yaml.MarkedYAMLError as error:
         # Not the error's own text, which quotes the line, and the line may hold a key.
         cause, line = error.problem, error.problem_mark.line + 1 if error.problem_mark else None
+        cause = f"{cause}{_hint(data, line or 1)}"
     except yaml.reader.ReaderError as error:
         cause, line = f"{error.reason}; save it as UTF-8", data[: error.position].count(b"\n") + 1
     except (RecursionError, OverflowError):
@@ -155,6 +162,12 @@ def _documents(file: str, data: bytes) -> Iterator[Document | Problem]:
     except (ValueError, KeyError, AttributeError):
         cause = "a value does not fit its !!tag"
     yield Problem(file, line, None, None, None, f"not YAML or JSON: {cause}")
+
+
+def _hint(data: bytes, line: int) -> str:
+    """For causes that an editor does not show. The parser may stumble a line late."""
+    nearby = b"\n".join(data.splitlines()[max(line - 2, 0) : line])
+    return next((f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, nearby)), "")
 
 
 def _weigh(node: yaml.Node, known: dict[int, int]) -> int:

@@ -2,6 +2,8 @@
 
 import importlib
 import pkgutil
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -44,4 +46,6 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
-    build()()
+    # Usage lines and shell completion go by this name, also under `python -m`.
+    plugin = "kubectl-kvscope"
+    build()(prog_name=plugin if Path(sys.argv[0]).stem == plugin else "kvscope")

@@ -2,6 +2,9 @@
 
 import json
 import re
+import shutil
+import sys
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +17,8 @@ from rich.text import Text
 
 Part = str | tuple[str, str] | Text
 """Plain text, text with its style, or what `line` has already made safe."""
+
+_PROSE_WIDTH = 110
 
 
 def printable(text: str) -> str:
@@ -84,7 +89,10 @@ def paragraphs(blocks: Iterable[Sequence[Part]]) -> list[Part]:
 
 
 def section(title: Part, texts: Sequence[str]) -> list[Part]:
-    return [title, *(f"  {text}" for text in texts)] if texts else []
+    """Sentences under a title, wrapped between words."""
+    width = min(shutil.get_terminal_size().columns, _PROSE_WIDTH) if sys.stdout.isatty() else _PROSE_WIDTH
+    wrapper = textwrap.TextWrapper(width, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    return [title, *(row for text in texts for row in wrapper.wrap(printable(text)))] if texts else []
 
 
 def count(number: int, noun: str) -> str:

@@ -12,8 +12,6 @@ from kvscope.cli.scraping import Scrape, Series
 from kvscope.plan.sharing import Sharing
 
 _BAR = 10
-# The reasons under which no reuse was lost.
-_UNAVOIDABLE = ("complete",)
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,8 @@ def _occupancy(scope: str, sharing: Sharing, now: Scrape, *, pool: int) -> Occup
             return enforced
         if declared is None:
             return None
-        return int(pool * magnitude(declared) / 100 if is_share(declared) else declared)
+        tokens = int(pool * magnitude(declared) / 100 if is_share(declared) else declared)
+        return tokens - tokens % (_value(fullest, "cache_block_size_tokens") or 1)
 
     waiting = sum(_value(pod, "scope_waiting_requests", scope=scope) for pod in now.pods.values())
     return Occupancy(held(fullest), bound("guaranteed"), bound("limit"), waiting)
@@ -151,7 +150,7 @@ def _share(part: int, whole: int) -> str:
 
 
 def _row(usage: TenantUsage, pool: int) -> list[Part]:
-    missed = {reason: n for reason, n in usage.recomputed_tokens.items() if reason not in _UNAVOIDABLE}
+    missed = {reason: n for reason, n in usage.recomputed_tokens.items() if reason != "complete"}
     held = usage.occupancy or Occupancy()
     scope = "own" if usage.scope == f"tenant/{usage.tenant}" else usage.scope or "-"
     return [

@@ -138,7 +138,9 @@ def _checked(document: Document, problems: list[Problem]) -> Declared | None:
     # The API server ignores a status that comes with an object.
     manifest = {key: value for key, value in document.content.items() if key != "status"}
     kind = str(manifest.get("kind"))
-    if kind not in (*KINDS, *DATA_KINDS):
+    if manifest.get("kind") is None:
+        findings.append((("kind",), "is required"))
+    elif kind not in (*KINDS, *DATA_KINDS):
         findings.append((("kind",), f"not a kind of kvscope; {suggestion(kind, KINDS)}"))
     else:
         manifest = pruned(manifest, _schema(kind), findings)

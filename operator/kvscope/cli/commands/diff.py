@@ -66,11 +66,8 @@ def diff(
         show_json({"effects": sorted(effects), "namespaces": diffs})
     else:
         show(paragraphs(map(text.draw, diffs)))
-    failing = set(fail_on or (Effect.change, Effect.unknown))
-    # What is not known might be any of these, and a gate must not let it pass.
-    if failing & {Effect.change, Effect.roll, Effect.cold, Effect.problem}:
-        failing.add(Effect.unknown)
-    raise typer.Exit(NO if effects & failing else 0)
+    failing = set(fail_on or [Effect.change])
+    raise typer.Exit(NO if any(each.possible_effects & failing for each in diffs) else 0)
 
 
 def register(app: typer.Typer) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from kvscope.api.source import Pin
 from kvscope.cli.cluster import Cluster
 from kvscope.cli.diff.overlay import Worlds
-from kvscope.cli.diff.report import Change
+from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.settings import Settings
 from kvscope.plan.fleet import Fleet
@@ -72,9 +72,8 @@ class Answers:
             if isinstance(lookup, ContentLookup):
                 return self._without_content(lookup, error.message)
             assert isinstance(lookup, ImageLookup)
-            self._worlds.unknown.append(
-                f"the image {lookup.reference} was not resolved ({error.message}); it is taken to be new"
-            )
+            message = f"the image {lookup.reference} was not resolved ({error.message}); it is taken as new"
+            self._worlds.unknown.append(Unknown(message, NEW_CONTENT))
             return Answer(f"{lookup.reference}@{UNKNOWN_IMAGE.partition('@')[2]}")
 
     def _resumes(self, lookup: Lookup) -> bool:
@@ -113,15 +112,14 @@ class Answers:
 
     def _without_content(self, lookup: ContentLookup, cause: str) -> Answer:
         """Goes on with the content that is pinned now, so that the other effects still show."""
-        kind, name = lookup.owner["kind"], lookup.owner["name"]
-        after = self._worlds.after
-        if kind == "Model":
-            users = [cache.name for cache in after.caches.values() if cache.spec.model_ref.name == name]
-            risk = f"; if its content is new, {', '.join(users)} would roll and start cold" if users else ""
-        else:
-            risk = "; if its content is new, its callers would start cold"
-        self._worlds.unknown.append(f"{kind} {name}: {lookup.source.uri} was not resolved ({cause}){risk}")
-        pin = self._pinned(lookup)
+        kind, name, pin = lookup.owner["kind"], lookup.owner["name"], self._pinned(lookup)
+        message = f"{kind} {name}: {lookup.source.uri} was not resolved ({cause})"
+        caches = (cache for cache in self._worlds.after.caches.values() if cache.status.version)
+        if kind == "Model" and (users := [c.name for c in caches if c.spec.model_ref.name == name]):
+            message += f"; if its content is new, {', '.join(users)} would roll and start cold"
+        elif kind == "Adapter" and pin:
+            message += "; if its content is new, its callers would start cold"
+        self._worlds.unknown.append(Unknown(message, NEW_CONTENT if kind == "Model" else ("cold", "problem")))
         if pin is None:
             return Answer(failure=NOT_KNOWN)
         return Answer(artifact_of(pin).model_copy(update={"uri": lookup.source.uri}))

@@ -9,12 +9,14 @@ from kvscope.cli.diff import scopes
 from kvscope.cli.diff.answers import UNKNOWN_IMAGE, Answers, defaults_in_use
 from kvscope.cli.diff.forecast import Forecast, forecast
 from kvscope.cli.diff.overlay import overlay
-from kvscope.cli.diff.report import CacheDiff, Cold, NamespaceDiff, NewSharing, Roll
+from kvscope.cli.diff.report import CacheDiff, Cold, NamespaceDiff, NewSharing, Roll, Unknown
 from kvscope.cli.errors import CliError
 from kvscope.cli.validation import Declared
 from kvscope.plan.credentials import Proofs
+from kvscope.plan.prefixes import read_prefixes
 from kvscope.plan.serving import Serving
 from kvscope.plan.verdicts import listing
+from kvscope.plan.world import World
 from kvscope_runtime.contract.bundle import Adapter, Bundle
 from kvscope_runtime.contract.encoding import short
 
@@ -57,7 +59,7 @@ async def _namespace(
     )
 
 
-def _cache(name: str, before: Forecast, after: Forecast, unknown: list[str]) -> CacheDiff:
+def _cache(name: str, before: Forecast, after: Forecast, unknown: list[Unknown]) -> CacheDiff:
     old, new = before.final.servings.get(name), after.final.servings.get(name)
     was, will = (sorted(serving.sharing.scope_of) if serving else [] for serving in (old, new))
     result = CacheDiff(
@@ -69,15 +71,20 @@ def _cache(name: str, before: Forecast, after: Forecast, unknown: list[str]) -> 
     )
     if new is None:
         return result
-    result.new_sharing = [*scopes.new_sharing(old, new), *_new_prefixes(old, new)]
+    result.new_sharing += scopes.new_sharing(old, new)
+    result.new_sharing += _new_prefixes(old, new, was=before.final.world, will=after.final.world)
     result.roll = _roll(before.first.servings.get(name), after.first.servings[name], unknown)
     if old is None:
         return result
     staying = sorted(set(was) & set(will))
-    if result.roll and result.roll.pods_restarted and staying:
-        cause = "the new version starts empty" if result.roll.new_version else "restarted pods start empty"
-        result.cold.append(Cold(staying, cause))
-    result.cold += scopes.gone_cold(old, new)
+    result.cold = scopes.gone_cold(old, new)
+    if (roll := result.roll) and roll.pods_restarted and staying:
+        cause = "the new version starts empty" if roll.new_version else "restarted pods start empty"
+        # A scope is retired at once, so it is worth its own line only while the roll is held.
+        held = roll.needs_approval
+        result.cold = (
+            [*result.cold, Cold(staying, f"{cause}, once approved")] if held else [Cold(staying, cause)]
+        )
     result.other += scopes.budget_changes(old, new)
     if (old_bundle := _bundle(old)) and (new_bundle := _bundle(new)):
         _adapters(result, old_bundle, new_bundle, staying, manual=new.cache.spec.rollout.approval == "Manual")
@@ -85,7 +92,7 @@ def _cache(name: str, before: Forecast, after: Forecast, unknown: list[str]) -> 
     return result
 
 
-def _roll(old: Serving | None, new: Serving, unknown: list[str]) -> Roll | None:
+def _roll(old: Serving | None, new: Serving, unknown: list[Unknown]) -> Roll | None:
     roll, current = new.roll, new.fleet.history.current
     if roll is None:
         return None
@@ -93,9 +100,8 @@ def _roll(old: Serving | None, new: Serving, unknown: list[str]) -> Roll | None:
     if old and old.roll and old.roll.digest == roll.digest and not (old.pending and not new.pending):
         return None
     if current and roll.engine_image == UNKNOWN_IMAGE:
-        unknown.append(
-            f"the operator's default engine image is not known; it is taken to be new to {new.cache.name}"
-        )
+        message = f"the operator's default engine image is not known; it is taken as new to {new.cache.name}"
+        unknown.append(Unknown(message))
     new_version = current is None or current.version.digest != roll.version.digest
     # Going back to a record whose pods still run keeps those pods.
     returns = new_version and any(record.digest == roll.digest for record in new.fleet.history.records)
@@ -109,11 +115,11 @@ def _bundle(serving: Serving) -> Bundle | None:
     return serving.issue.bundles[short(version.digest)].bundle if version else None
 
 
-def _new_prefixes(old: Serving | None, new: Serving) -> Iterator[NewSharing]:
+def _new_prefixes(old: Serving | None, new: Serving, *, was: World, will: World) -> Iterator[NewSharing]:
     """Whatever a prefix holds is no longer private, so an edited one counts as new."""
-    before, after = old and _bundle(old), _bundle(new)
-    for prefix in after.public_prefixes if after else ():
-        if not before or prefix not in before.public_prefixes:
+    before = read_prefixes(old.cache, was)[0] if old else []
+    for prefix in read_prefixes(new.cache, will)[0]:
+        if prefix not in before:
             yield NewSharing("PublicPrefix", prefix.name, [[name] for name in sorted(new.sharing.scope_of)])
 
 

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from kvscope.api.common import Resource
 from kvscope.cli.diff.answers import NOT_KNOWN
-from kvscope.cli.diff.overlay import copy_of
 from kvscope.plan import pins, workload
 from kvscope.plan.lookups import Answer, Lookup
 from kvscope.plan.namespace import Plan, plan_namespace
@@ -32,21 +31,19 @@ class Forecast:
 
 async def forecast(world: World, answer: Answerer) -> Forecast:
     first = await _settle(world, answer)
-    later = copy_of(world)
-    later.children = {name: _history_after(serving, world) for name, serving in first.servings.items()}
-    later.caches = {name: _unreported(cache) for name, cache in later.caches.items()}
+    later = replace(
+        first.world,
+        children={name: _history_after(serving, world) for name, serving in first.servings.items()},
+        # A plan leaves an observed status alone while it waits to hear from pods.
+        caches={name: _with_status(cache, observed_generation=-1) for name, cache in world.caches.items()},
+    )
     return Forecast(first, await _settle(later, answer))
 
 
 async def _settle(world: World, answer: Answerer) -> Plan:
+    """Plans until no question is open. Each step is a new `World`, since a world keeps indexes of itself."""
     while True:
-        for name, model in world.models.items():
-            world.models[name] = model.model_copy(
-                update={"status": pins.model_status(model, world) or model.status}
-            )
-        for name, adapter in world.adapters.items():
-            status = adapter.status.model_copy(update={"resolved": pins.resolve_adapter(adapter, world).pin})
-            world.adapters[name] = adapter.model_copy(update={"status": status})
+        world = _with_pins(world)
         plan = plan_namespace(world)
         for error in plan.errors.values():
             raise error
@@ -54,7 +51,24 @@ async def _settle(world: World, answer: Answerer) -> Plan:
         if not open_questions:
             return plan
         answers = await asyncio.gather(*map(answer, open_questions.values()))
-        world.answers = {**world.answers, **dict(zip(open_questions, answers, strict=True))}
+        world = replace(world, answers={**world.answers, **dict(zip(open_questions, answers, strict=True))})
+
+
+def _with_pins(world: World) -> World:
+    """A plan reads content from the statuses that the operator would have written."""
+    models = {
+        name: model.model_copy(update={"status": pins.model_status(model, world) or model.status})
+        for name, model in world.models.items()
+    }
+    adapters = {
+        name: _with_status(adapter, resolved=pins.resolve_adapter(adapter, world).pin)
+        for name, adapter in world.adapters.items()
+    }
+    return replace(world, models=models, adapters=adapters)
+
+
+def _with_status(resource: R, **fields: object) -> R:
+    return resource.model_copy(update={"status": resource.status.model_copy(update=fields)})
 
 
 def _history_after(serving: Serving, world: World) -> list[Child]:
@@ -64,13 +78,6 @@ def _history_after(serving: Serving, world: World) -> list[Child]:
     manifest = workload.controller_revision(serving.cache, serving.roll, sequence=history.sequence + 1)
     manifest["metadata"] |= {"uid": "new", "creationTimestamp": timestamp(world.now)}
     return [Child(manifest, record=serving.roll), *history.revisions]
-
-
-def _unreported(resource: R) -> R:
-    """A plan leaves an observed status alone while it waits to hear from pods."""
-    return resource.model_copy(
-        update={"status": resource.status.model_copy(update={"observed_generation": -1})}
-    )
 
 
 def _problems(plan: Plan) -> Iterator[str]:

@@ -9,7 +9,7 @@ from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
 from kvscope.cli.cluster import Cluster
 from kvscope.cli.diff.merging import applied, differences
-from kvscope.cli.diff.report import Change
+from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
 from kvscope.cli.errors import CliError
 from kvscope.cli.validation import DATA_KINDS, Declared, is_watched, references
 from kvscope.controllers import gather
@@ -28,7 +28,7 @@ class Worlds:
     not_in_files: list[str] = field(default_factory=list)
     hidden: set[str] = field(default_factory=set)
     """Secrets that exist as stand-ins only, since the user may not read them or the files encrypt them."""
-    unknown: list[str] = field(default_factory=list)
+    unknown: list[Unknown] = field(default_factory=list)
 
 
 async def overlay(cluster: Cluster, objects: Sequence[Declared], *, prune: bool) -> Worlds:
@@ -36,7 +36,7 @@ async def overlay(cluster: Cluster, objects: Sequence[Declared], *, prune: bool)
     if before.unreadable:
         broken = before.unreadable[0]
         raise CliError(f"cannot read {broken.resource.name} ({broken.error}); use the operator's release")
-    worlds = Worlds(before, copy_of(before))
+    worlds = Worlds(before, _copy_of(before))
     for kind in KINDS:
         declared = [each for each in objects if each.kind == kind]
         live = await _with_managed_fields(cluster, kind) if declared else {}
@@ -48,14 +48,17 @@ async def overlay(cluster: Cluster, objects: Sequence[Declared], *, prune: bool)
                 worlds.changes.append(Change("delete", kind, name))
             else:
                 worlds.not_in_files.append(f"{kind} {name}")
-    for each in objects:
-        if each.kind in DATA_KINDS:
-            await _apply_data(cluster, worlds, each, readable=may_read_secrets or each.kind != "Secret")
+    for kind, selector in (gather.SECRETS, gather.CONFIG_MAPS):
+        declared = [each for each in objects if each.kind == kind]
+        readable = declared and (may_read_secrets or kind != "Secret")
+        watched = await _with_managed_fields(cluster, kind, selector) if readable else None
+        for each in declared:
+            await _apply_data(cluster, worlds, each, watched)
     _stand_in_for_secrets(worlds, every=not may_read_secrets)
     return worlds
 
 
-def copy_of(world: World) -> World:
+def _copy_of(world: World) -> World:
     maps = ("models", "adapters", "tenants", "policies", "caches", "secrets", "config_maps", "children")
     copies: dict[str, Any] = {name: dict(getattr(world, name)) for name in maps}
     return replace(world, **copies, asked={})
@@ -79,8 +82,8 @@ async def _read(cluster: Cluster) -> tuple[World, bool]:
     return world, True
 
 
-async def _with_managed_fields(cluster: Cluster, kind: str) -> dict[str, Manifest]:
-    page = await cluster.kube.json("GET", path_of(kind, cluster.namespace))
+async def _with_managed_fields(cluster: Cluster, kind: str, selector: str = "") -> dict[str, Manifest]:
+    page = await cluster.kube.json("GET", path_of(kind, cluster.namespace), query={"labelSelector": selector})
     return {item["metadata"]["name"]: item for item in page["items"]}
 
 
@@ -110,19 +113,24 @@ def _meaning(resource: Resource) -> Manifest:
     }
 
 
-async def _apply_data(cluster: Cluster, worlds: Worlds, declared: Declared, *, readable: bool) -> None:
+async def _apply_data(
+    cluster: Cluster, worlds: Worlds, declared: Declared, watched: dict[str, Manifest] | None
+) -> None:
+    """`watched` holds the live ones that have the label, and is None if they may not be read."""
     kind, name = declared.kind, declared.name
     entries = _entries(worlds.after, kind)
     old = entries.get(name)
     if old is None and not is_watched(declared.manifest):
         return
     if "sops" in declared.manifest:
-        worlds.unknown.append(f"{kind} {name} is encrypted, so what changes in it is not known")
+        message = f"{kind} {name} is encrypted, so what changes in it is not known"
+        # A ConfigMap may hold a chat template or a public prefix.
+        worlds.unknown.append(Unknown(message, (*NEW_CONTENT, "sharing") if kind == "ConfigMap" else ()))
         worlds.hidden |= {name} if old is None and kind == "Secret" else set()
-    elif not readable:
+    elif watched is None:
         worlds.hidden.add(name)
     else:
-        live = await cluster.kube.get(kind, cluster.namespace, name)
+        live = watched.get(name) or await cluster.kube.get(kind, cluster.namespace, name)
         merged = applied(declared.manifest, live) if live else declared.manifest
         new = gather.decode_entries(merged)
         if not is_watched(merged):
@@ -158,10 +166,8 @@ def _stand_in_for_secrets(worlds: Worlds, *, every: bool) -> None:
             stand_in = {} if name in keys else dict.fromkeys(("ca.crt", "tls.crt", "tls.key"), b"")
             _entries(world, "Secret")[name] = stand_in
     if every and (unseen := sorted(in_files | (used[0] ^ used[1]))):
-        worlds.unknown.append(
-            f"you may not list Secrets, so whether {listing(unseen)} exist or change, "
-            "and which keys would come or go, is not known"
-        )
+        message = f"you may not list Secrets, so what would change in {listing(unseen)} is not known"
+        worlds.unknown.append(Unknown(message))
 
 
 def _secrets_used(world: World) -> set[str]:

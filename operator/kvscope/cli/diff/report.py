@@ -42,6 +42,16 @@ class NewSharing:
     """
 
 
+@dataclass(frozen=True)
+class Unknown:
+    message: str
+    may_hide: tuple[str, ...] = ()
+    """Effects, as `--fail-on` names them, that could be missing because of it."""
+
+
+NEW_CONTENT = ("roll", "cold", "problem")
+
+
 @dataclass
 class CacheDiff:
     name: str
@@ -64,7 +74,7 @@ class NamespaceDiff:
     credentials: list[str]
     problems: list[str]
     """What the operator would newly report."""
-    unknown: list[str]
+    unknown: list[Unknown]
     """What could not be worked out here, and so is missing above."""
     not_in_files: list[str]
 
@@ -81,3 +91,9 @@ class NamespaceDiff:
             "unknown": bool(self.unknown),
         }
         return {effect for effect, holds in found.items() if holds}
+
+    @property
+    def possible_effects(self) -> set[str]:
+        """A gate must not pass what it could not see."""
+        hidden = {effect for unknown in self.unknown for effect in ("change", *unknown.may_hide)}
+        return self.effects | hidden

@@ -18,7 +18,7 @@ def draw(diff: NamespaceDiff) -> list[Part]:
     blocks += [
         section(("Credentials", "bold"), diff.credentials),
         section(("The operator would report", "bold red"), diff.problems),
-        section(("Not known", "bold yellow"), diff.unknown),
+        section(("Not known", "bold yellow"), [unknown.message for unknown in diff.unknown]),
     ]
     if diff.not_in_files:
         blocks.append(

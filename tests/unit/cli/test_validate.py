@@ -1,0 +1,149 @@
+import json
+
+import pytest
+
+from tests.support.cli import kvscope
+
+FILE = """\
+apiVersion: kvscope.dev/v1alpha1
+kind: Tenant
+metadata:
+  name: acme
+---
+apiVersion: kvscope.dev/v1alpha1
+kind: SharingPolicy
+metadata:
+  name: shared
+spec:
+  cacheNamespaceRef:
+    name: chat
+  tenants: [acme]
+"""
+OBJECTS = ["Tenant acme", "SharingPolicy shared"]
+OTHERS = "apiVersion: example.com/v1\nkind: Tenant\nspec: {owners: []}\n---\n- a list\n---\nreplicas: 2\n"
+
+
+def validate(text, *, code=0):
+    return json.loads(kvscope("validate", "-f", "-", "-o", "json", stdin=text, code=code).stdout)
+
+
+def problems(text):
+    return [(p["line"], p["field"], p["message"]) for p in validate(text, code=1)["problems"]]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE.replace("\n", "\r\n"),
+        "\ufeff" + FILE,
+        FILE.encode("utf-16"),
+        "\n\n# a comment\n---\n" + FILE.replace("\n", "  \n\n") + "---\n---\n",
+        FILE.rstrip(),
+        f"{OTHERS}---\n{FILE}",
+        FILE + "  budget:\nstatus: {members: 3}\n",
+    ],
+    ids=["crlf", "bom", "utf-16", "blank lines", "no last newline", "other kinds", "empty field and status"],
+)
+def test_files_as_people_save_them(saved):
+    assert validate(saved)["objects"] == OBJECTS
+
+
+def test_a_list_in_json_with_tabs_names_the_items_line():
+    items = [{"apiVersion": "kvscope.dev/v1alpha1", "kind": "Tenant", "metadata": {"name": n}} for n in "aB"]
+    text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent="\t")
+    result = validate(text, code=1)
+    assert result["objects"] == ["Tenant a"]
+    assert '"B"' in text.splitlines()[result["problems"][0]["line"] - 1]
+
+
+def test_folders_are_read_with_their_subfolders_and_each_file_once(tmp_path):
+    tenant, policy = FILE.split("---\n")
+    for name, text in {"a.yaml": tenant, "sub/b.YML": policy, "README.md": "*", ".git/c.yaml": "{"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert kvscope("validate", "-f", tmp_path, "-f", tmp_path / "a.yaml").stdout == "2 objects valid.\n"
+
+
+def test_a_problem_names_file_line_object_field_and_remedy(tmp_path):
+    (tmp_path / "policy.yaml").write_text(FILE + "  scoop: Group\n")
+    assert kvscope("validate", "-f", tmp_path, code=1).stdout.splitlines() == [
+        f"{tmp_path}/policy.yaml:14: SharingPolicy shared: spec.scoop: unknown field; did you mean scope?",
+        "1 problem; 1 object valid.",
+    ]
+
+
+def test_every_problem_is_reported_once():
+    found = problems(FILE + "  priority: '1'\n  budget: {limit: 120%}\n  rotate_every: 1h\n  scope: group\n")
+    assert [(line, field) for line, field, _ in found] == [
+        (14, "spec.priority"),
+        (15, "spec.budget.limit"),
+        (16, "spec.rotate_every"),
+        (17, "spec.scope"),
+    ]
+    assert found[1][2] == "must be a share from 0% to 100%, or a number of tokens"
+
+
+def test_a_repeat_is_ambiguous_but_overriding_a_merge_is_not():
+    assert problems(FILE + "  tenants: [other]\n") == [(14, "spec.tenants", "is given twice; keep one")]
+    assert "is also document 1 of stdin" in problems(f"{FILE}---\n{FILE}")[0][2]
+    assert validate(FILE + "  <<: {tenants: [other], priority: 1}\n")["valid"]
+
+
+def test_a_near_miss_is_not_skipped_as_another_projects():
+    assert problems(FILE.replace("kvscope.dev/v1alpha1", "kvscope.io/v1", 1))[0][1] == "apiVersion"
+    assert "did you mean Tenant?" in problems(FILE.replace("Tenant", "Tennant"))[0][2]
+
+
+def test_an_abbreviated_flag_is_refused_as_the_operator_would():
+    spec = {"modelRef": {"name": "m"}, "engine": {"args": ["--kv-transfer={}"]}}
+    cache = {"apiVersion": "kvscope.dev/v1alpha1", "kind": "CacheNamespace", "metadata": {"name": "c"}}
+    ((_, field, message),) = problems(json.dumps(cache | {"spec": spec}))
+    assert field == "spec.engine.args"
+    assert message.startswith("remove --kv-transfer")
+
+
+def test_a_secret_without_the_label_is_a_warning():
+    secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: keys}\nstringData: {a: b}\n---\n"
+    tenant = FILE.replace("---", "spec: {apiKeys: [{secretRef: {name: keys}}]}\n---")
+    assert "cannot read it without the label" in validate(secret + tenant)["warnings"][0]["message"]
+
+
+@pytest.mark.parametrize("entry", ["stringData: {a: hunter2: b}", "data: {a: hunter2!}", "data: [hunter2]"])
+def test_no_message_quotes_a_secret(entry):
+    text = f"apiVersion: v1\nkind: Secret\nmetadata: {{name: keys}}\n{entry}\n"
+    result = kvscope("validate", "-f", "-", stdin=text, code=1)
+    assert result.stdout.startswith("stdin:4: ")
+    assert "hunter2" not in result.output
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[" * 5000,
+        "a: &a [*a]",
+        "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+        "name: caf\xe9\n".encode("latin-1"),
+        "a: !!int x",
+        "a: !!python/name:os.getcwd ''",
+        "{{ .Values.name }}: 1",
+    ],
+    ids=["deep", "circular", "aliases", "latin-1", "tag", "python", "template"],
+)
+def test_what_is_not_yaml_is_one_problem(text):
+    ((_, _, message),) = problems(text)
+    assert message.startswith("not YAML or JSON: ")
+
+
+def test_what_an_editor_hides_is_named():
+    assert problems(FILE.replace("  name: acme", "\tname: acme"))[0][2].endswith("not tabs")
+    assert "no-break space" in problems(FILE.replace("kind: T", "kind:\u00a0T"))[0][2]
+
+
+def test_nothing_to_check_does_not_pass(tmp_path):
+    assert "hold no object" in kvscope("validate", "-f", "-", stdin=OTHERS, code=2).stderr
+    assert "No such file" in kvscope("validate", "-f", tmp_path / "typo.yaml", code=2).stderr
+
+
+def test_text_from_files_is_neither_markup_nor_escapes():
+    printed = kvscope("validate", "-f", "-", stdin=FILE + '  "[/bold]:smile:\\e[2J\\n": 1\n', code=1).stdout
+    assert r"spec.[/bold]:smile:\x1b[2J\n: unknown field" in printed
