@@ -1,6 +1,6 @@
 """`kvscope explain` and `top`, on the logs and metrics of a live engine."""
 
-from tests.e2e.site import CACHE, POOL_TOKENS, new_prompt
+from tests.e2e.site import CACHE, new_prompt
 from tests.support.cli import Plugin
 from tests.support.waiting import eventually
 
@@ -23,7 +23,7 @@ def test_explain_tells_a_miss_a_hit_and_a_rotation_apart(site):
 
 def test_top_shows_reuse_and_occupancy_of_a_key_made_by_the_plugin(site):
     cli, prompt = Plugin(site.kubectl), new_prompt()
-    (tenant,) = site.admitted(1, budget={"guaranteed": 512, "limit": "25%"})
+    (tenant,) = site.admitted(1, budget={"guaranteed": 512, "limit": 2048})
     site.keys[tenant] = cli("key", "create", tenant).stdout.strip()
     assert [site.ask(tenant, prompt).cached for _ in range(2)] == [0, 256]
 
@@ -31,8 +31,8 @@ def test_top_shows_reuse_and_occupancy_of_a_key_made_by_the_plugin(site):
         (cache,) = cli.json("top", CACHE)["cacheNamespaces"]
         (usage,) = (each for each in cache["tenants"] if each["tenant"] == tenant)
         assert (usage["requests"], usage["promptTokens"], usage["reusedTokens"]) == (2, 514, 256)
-        budget = {"guaranteed": 512, "limit": POOL_TOKENS // 4}
-        return usage["occupancy"] == {"held": 256, **budget, "waitingRequests": 0}
+        assert usage["occupancy"] == {"held": 256, "guaranteed": 512, "limit": 2048, "waitingRequests": 0}
+        return True
 
     eventually(shown, timeout=30)
     assert any(row.split()[:4] == [tenant, "own", "2", "49%"] for row in cli("top").stdout.splitlines())

@@ -74,7 +74,7 @@ def records_in(lines: Iterable[bytes], request_id: str, *, prefixed: bool = Fals
     """`prefixed` allows a time or a pod's name before a record. In a pod's log, such a line is vLLM's."""
     # The `id` in a response's body is the request's with a prefix.
     ids = {request_id, re.sub(r"^(cmpl-|chatcmpl-|embd-|resp_)", "", request_id)}
-    needle = min(ids, key=len).encode()
+    needle = min(ids, key=len).encode(errors="replace")
     for line in lines:
         if needle not in line:
             continue

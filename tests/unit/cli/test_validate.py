@@ -147,3 +147,35 @@ def test_nothing_to_check_does_not_pass(tmp_path):
 def test_text_from_files_is_neither_markup_nor_escapes():
     printed = kvscope("validate", "-f", "-", stdin=FILE + '  "[/bold]:smile:\\e[2J\\n": 1\n', code=1).stdout
     assert r"spec.[/bold]:smile:\x1b[2J\n: unknown field" in printed
+
+
+def places(value):
+    """Each container in a document, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize("stray", [None, True, -1, 0.5, "", [], [None], {}, {"name": []}])
+def test_no_value_in_any_place_is_a_crash(stray):
+    spec = {
+        "modelRef": {"name": "m"},
+        "engine": {"args": ["--seed=1"], "env": [{"name": "A", "value": "b"}], "maxLoraRank": 8},
+        "gateways": [{"apiKeys": [{"secretRef": {"name": "k"}}], "tenantHeader": "X", "tenantSelector": {}}],
+        "rollout": {"maxSurge": 1},
+    }
+    metadata = {"name": "c", "labels": {"a": "b"}}
+    cache = {
+        "apiVersion": "kvscope.dev/v1alpha1",
+        "kind": "CacheNamespace",
+        "metadata": metadata,
+        "spec": spec,
+    }
+    documents = []
+    for container, key in list(places(cache)):
+        kept, container[key] = container[key], stray
+        documents.append(json.dumps(cache))
+        container[key] = kept
+    result = validate("\n---\n".join(documents), code=1)
+    judged = len({problem["document"] for problem in result["problems"]}) + len(result["objects"])
+    assert judged + result["skipped"] == len(documents)

@@ -11,7 +11,7 @@ from kvscope.cli.cluster import Cluster
 from kvscope.cli.diff.merging import applied, differences
 from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
 from kvscope.cli.errors import CliError
-from kvscope.cli.validation import DATA_KINDS, Declared, is_watched, references
+from kvscope.cli.validation import Declared, is_watched, references
 from kvscope.controllers import gather
 from kvscope.controllers.kube import ApiError, path_of
 from kvscope.plan.verdicts import listing, timestamp
