@@ -37,14 +37,14 @@ class BucketReader:
         self._resources = ExitStack()
         keys = _static_keys(access.secret)
         with self.translated(), _session_lock:
-            anonymous = not keys and _session().get_credentials() is None
+            self._anonymous = not keys and _session().get_credentials() is None
             self.client = _session().client(
                 "s3",
                 endpoint_url=endpoint,
                 region_name=token_in(access.secret, "AWS_REGION", "AWS_DEFAULT_REGION"),
                 verify=self._ca_file(access.ca),
                 config=Config(
-                    signature_version=UNSIGNED if anonymous else "s3v4",
+                    signature_version=UNSIGNED if self._anonymous else "s3v4",
                     connect_timeout=timeout,
                     read_timeout=timeout,
                     retries={"mode": "standard", "total_max_attempts": 1},  # Callers back off themselves.
@@ -106,6 +106,7 @@ class BucketReader:
         return errors.status_error(
             statuses.get(code, metadata.get("HTTPStatusCode", 500)),
             subject=self.subject + (file.path if file else ""),
+            anonymous=self._anonymous,
             retry_after=retry_after(metadata.get("HTTPHeaders", {})),
         )
 

@@ -28,13 +28,19 @@ class Cancelled(Exception):
     """The content is no longer wanted."""
 
 
-def status_error(status: int, *, subject: str, retry_after: float | None = None) -> SourceError:
+def status_error(status: int, *, subject: str, anonymous: bool, retry_after: float | None) -> SourceError:
     """A repository may be created, and access granted, with no change in the cluster: these are retried."""
+    if status in (401, 403) and anonymous:
+        return SourceError(
+            "AccessDenied",
+            f"access to {subject} was refused (HTTP {status}): it is missing or private; "
+            "check that it exists, or add a secretRef (for an image, a pull secret)",
+        )
     if status in (401, 403):
         return SourceError(
             "AccessDenied",
-            f"access to {subject} was refused (HTTP {status}); check that it exists, and that the "
-            "referenced Secret holds valid credentials that may read it",
+            f"access to {subject} was refused (HTTP {status}); "
+            "check that the credentials in its Secret, or the pod's identity, are valid and may read it",
         )
     if status == 404:
         return SourceError(

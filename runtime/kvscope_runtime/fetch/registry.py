@@ -54,6 +54,9 @@ class Registry(Web):
             raise unexpected_answer(self.subject, f"a manifest that does not hash to {tag_or_digest}")
         return body
 
+    def is_anonymous(self) -> bool:
+        return self._login is None  # Registries give strangers a token too.
+
     def answer_challenge(self, challenge: str) -> bool:
         scheme, _, rest = challenge.partition(" ")
         if scheme.lower() == "bearer":

@@ -69,6 +69,9 @@ class Web:
                     yield chunk[skip:]
                 skip = max(0, skip - len(chunk))
 
+    def is_anonymous(self) -> bool:
+        return self.authorization is None
+
     def answer_challenge(self, challenge: str) -> bool:
         """A subclass may renew `authorization` after a 401, and return True to have the request repeated."""
         return False
@@ -80,7 +83,10 @@ class Web:
             with closing(self._follow(self._client.build_request(method, url, headers=headers))) as response:
                 if not response.is_success:
                     raise errors.status_error(
-                        response.status_code, subject=self.subject, retry_after=retry_after(response.headers)
+                        response.status_code,
+                        subject=self.subject,
+                        anonymous=self.is_anonymous(),
+                        retry_after=retry_after(response.headers),
                     )
                 yield response
         except httpx2.TimeoutException:

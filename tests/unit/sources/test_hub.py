@@ -175,7 +175,7 @@ def test_refusals_say_what_to_do_and_hold_no_token(hub, commit, monkeypatch):
     with fails("NotFound", "check its name and revision"):
         resolved("hf://org/model@gone", endpoint=hub.url)
     hub.repository("org/model").token = "s3cret"
-    with fails("AccessDenied", "Secret"):  # The operator's own token is not lent.
+    with fails("AccessDenied", "add a secretRef"):  # The operator's own token is not lent.
         resolved(URI, endpoint=hub.url)
     for reason, secret in [
         ("AccessDenied", {"token": "wrong-one"}),
@@ -185,6 +185,7 @@ def test_refusals_say_what_to_do_and_hold_no_token(hub, commit, monkeypatch):
         with fails(reason) as caught:
             resolved(URI, endpoint=hub.url, secret=secret)
         assert "wrong-one" not in caught.value.message
+        assert "Secret" in caught.value.message
 
 
 def test_a_gated_repository_is_named_as_such(hub, commit):
