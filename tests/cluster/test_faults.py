@@ -168,7 +168,7 @@ def test_an_api_server_that_is_slow_throttles_conflicts_and_restarts(plane, stag
         turn = next(turns) % 7
         if turn in (1, 4):
             return refusal(409 if turn == 4 and is_write(request) else 429)
-        await asyncio.sleep(0.05 * turn)
+        return await asyncio.sleep(0.05 * turn)
 
     proxy.intercept = trouble
     stage.hub.commit("org/base", tiny_model(2))
@@ -206,7 +206,13 @@ def test_a_source_that_hangs_fails_or_flaps_delays_nothing_else_and_skips_no_ver
     stage.serve("a", "b")
     hub, released = stage.hub, threading.Event()
     hub.commit("org/hangs", tiny_model(3))
-    hub.intercept = lambda request, reply: reply if "hangs" not in request.path or released.wait() else reply
+
+    def hang(request, reply):
+        if "hangs" in request.path:
+            released.wait()
+        return reply
+
+    hub.intercept = hang
     stage.kubectl.apply(resource("Model", "hangs", source=stage.source("hangs")))
     stage.adapter("support")
     stage.status("adapter/support", "Serving")
@@ -269,6 +275,21 @@ def test_resources_restored_where_nothing_else_is_serve_the_same_version_cold(pl
     restored.refuses("a", "b", status=None)
     assert len({each.salt(name) for each in (stage, restored) for name in "ab"}) == 4
     restored.close()
+
+
+def test_children_left_without_an_owner_are_taken_up_again_and_their_pods_run_on(stage):
+    stage.serve("a", "b")
+    stage.hub.commit("org/base", tiny_model(2))
+    stage.status(CHAT, "Serving", version=2)
+    eventually(lambda: len(stage.pods()) == 1)
+    pods, salt, spec = stage.pods(), stage.salt("a"), stage.kubectl.get(CHAT)["spec"]
+    stage.kubectl("delete", CHAT, "--cascade=orphan")
+    stage.kubectl.apply(resource("CacheNamespace", "chat", **spec))
+    stage.status(CHAT, "Serving", version=2)
+    assert stage.pods() == pods and stage.salt("a") not in (salt, 401, 403)
+    children = stage.kubectl.get("deployments,services,controllerrevisions")["items"]
+    owners = [[owner["uid"] for owner in child["metadata"]["ownerReferences"]] for child in children]
+    assert owners == [[stage.kubectl.get(CHAT)["metadata"]["uid"]]] * 5
 
 
 def test_an_upgrade_writes_nothing_restarts_no_pod_and_still_revokes(stage, operator, proxy):

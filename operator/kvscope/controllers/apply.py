@@ -10,15 +10,13 @@ from kvscope.controllers.events import emit
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.plan.verdicts import Blocked, Verdict, stalled, waiting
 from kvscope.plan.world import Child, Manifest
-from kvscope.plan.writes import Apply, Delete, SetServing, Write, covers
+from kvscope.plan.writes import Adopt, Apply, Delete, SetServing, Write, covers, owner_references
 
 logger = logging.getLogger(__name__)
 
 
 def target_of(write: Write) -> Manifest:
-    if isinstance(write, Apply):
-        return write.manifest
-    return (write.child if isinstance(write, Delete) else write.pod).manifest
+    return write.manifest if isinstance(write, Apply) else write.child.manifest
 
 
 class Applier:
@@ -54,6 +52,10 @@ class Applier:
             case Delete(child):
                 await self._kube.delete(child.manifest)
                 return
+            case Adopt(child, owner):
+                metadata = {"uid": child.uid, "ownerReferences": owner_references(owner)}
+                await self._kube.patch(child.kind, self._namespace, child.name, {"metadata": metadata})
+                return
             case SetServing(pod, serving):
                 patch = {"metadata": {"uid": pod.uid, "labels": {names.SERVING: str(serving).lower()}}}
                 await self._kube.patch("Pod", self._namespace, pod.name, patch)
@@ -81,7 +83,6 @@ class Applier:
 
     async def _claim_name(self, kind: str, metadata: Manifest) -> None:
         found = await self._kube.get(kind, self._namespace, metadata["name"])
-        owners = {ref["uid"] for ref in found["metadata"].get("ownerReferences", ())} if found else None
-        if owners is not None and metadata["ownerReferences"][0]["uid"] not in owners:
+        if found and metadata["ownerReferences"][0]["uid"] not in Child(found).owners:
             message = f"{kind} {metadata['name']} belongs to something else; delete it, or use another name"
             raise Blocked(stalled("NameTaken", message))

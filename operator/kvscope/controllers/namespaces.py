@@ -37,7 +37,7 @@ class Namespaces:
     def resources(self) -> Iterator[Resource]:
         return (resource for reconciler, _ in self._running.values() for resource in reconciler.resources)
 
-    async def close(self, **_: Any) -> None:
+    async def close(self) -> None:
         self._closed = True
         tasks = [task for _, task in self._running.values()]
         for task in tasks:

@@ -79,6 +79,9 @@ class Reconciler:
             self.refresh(collection)
             if collection in ACCESS:
                 self._urgent.set()
+            elif collection in CHILDREN and not manifest["metadata"].get("ownerReferences"):
+                # Its owner may be on its way out, and must be seen so before the child is adopted again.
+                self.refresh(Collection("CacheNamespace"))
 
     async def run(self) -> None:
         """Returns once the namespace holds none of the five kinds."""

@@ -64,7 +64,13 @@ async def run(settings: Settings) -> None:
 
 async def _watch(namespaces: Namespaces, settings: Settings, stop: asyncio.Event) -> None:
     registry, kopf_settings = watches.configure(namespaces.notify)
-    kopf.on.cleanup(id="close", registry=registry)(namespaces.close)
+
+    @kopf.on.cleanup(registry=registry)
+    async def close(**_: Any) -> None:
+        """kopf has taken over the signals, and would wait five seconds for whatever still runs."""
+        stop.set()
+        await namespaces.close()
+
     await kopf.operator(
         registry=registry,
         settings=kopf_settings,

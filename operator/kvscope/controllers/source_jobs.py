@@ -32,7 +32,7 @@ async def resolve_in_job(
     # Named for the question, so that a retry or a new operator takes up a hash that is under way.
     name = f"kvscope-resolve-{lookup.key[:16]}"
     job = await kube.get("Job", namespace, name) or await kube.create(_job(name, namespace, lookup, image))
-    if not any(ref["uid"] == lookup.owner["uid"] for ref in job["metadata"].get("ownerReferences", ())):
+    if lookup.owner["uid"] not in Child(job).owners:
         raise SourceError("NameTaken", f"Job {name} is not kvscope's; delete it", stalled=True)
     await kube.apply(_input(job, JobInput(request=request, previous=previous)))
     pod = await _finished_pod(kube, job)

@@ -33,7 +33,11 @@ class Pod:
 class Fleet:
     def __init__(self, cache: CacheNamespace, world: World) -> None:
         children = world.children.get(cache.name, [])
-        self.owned = [child for child in children if child.is_owned_by(cache)]
+        # What kvscope made for this name has no owner after a restore from a backup, or an orphaning delete.
+        self.orphans = [child for child in children if not child.owners and child.kind != "Pod"]
+        if cache.metadata.deletion_timestamp:
+            self.orphans = []
+        self.owned = [child for child in children if cache.uid in child.owners] + self.orphans
         pods = [child for child in children if child.kind == "Pod"]
         self.store_pods = [pod for pod in pods if pod.label(names.JOB)]
         self.pods = [

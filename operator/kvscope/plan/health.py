@@ -5,6 +5,7 @@ from kvscope.plan.fleet import Fleet
 from kvscope.plan.serving import Serving
 from kvscope.plan.verdicts import Verdict, listing, stalled, waiting
 from kvscope.plan.world import Child
+from kvscope_runtime.contract.encoding import short
 
 _CANNOT_START = {
     "ErrImagePull": "ImagePullFailed",
@@ -57,9 +58,8 @@ def pods_not_ready(serving: Serving) -> Verdict | None:
         )
     if current is None or (current is fleet.deployed and _is_complete(fleet, wanted)):
         return None
-    message = (
-        f"{len(fleet.ready_pods)} of {wanted} pods are Ready, on the way to version {current.version.number}"
-    )
+    arrived = sum(pod.identity == short(current.version.digest) for pod in fleet.ready_pods)
+    message = f"rolling out version {current.version.number}: {arrived} of {wanted} pods are Ready on it"
     problems = (
         f"; pod {p.child.name}: {p.report.problem}" for p in fleet.pods if p.report and p.report.problem
     )

@@ -19,7 +19,7 @@ from kvscope.plan.stored import Record, Version
 from kvscope.plan.verdicts import Blocked, Verdict, listing
 from kvscope.plan.versions import approval_digest, is_approved, source_claims, wanted_record
 from kvscope.plan.world import World
-from kvscope.plan.writes import Apply, Delete, Event, Expectation, SetServing, Write, apply_if_changed
+from kvscope.plan.writes import Adopt, Apply, Delete, Event, Expectation, SetServing, Write, apply_if_changed
 from kvscope_runtime.contract.encoding import short
 
 
@@ -95,7 +95,8 @@ def plan_serving(
     serving.expectations = _expectations(serving)
     if roll and approved:
         serving.writes.append(_record_write(serving, roll))
-    serving.writes += [*_workload_writes(serving, world), *_pruning(serving)]
+    adoptions: list[Write] = [Adopt(child, cache) for child in fleet.orphans]
+    serving.writes += adoptions or [*_workload_writes(serving, world), *_pruning(serving)]
     if cache.metadata.deletion_timestamp:
         # Pods that are left still get policy, but nothing that is being collected is made again.
         serving.writes = []

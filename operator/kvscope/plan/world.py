@@ -69,8 +69,9 @@ class Child:
     def condition(self, kind: str) -> Manifest:
         return next((c for c in self.status.get("conditions", ()) if c["type"] == kind), {})
 
-    def is_owned_by(self, owner: Resource) -> bool:
-        return any(ref["uid"] == owner.uid for ref in self.manifest["metadata"].get("ownerReferences", ()))
+    @property
+    def owners(self) -> set[str]:
+        return {reference["uid"] for reference in self.manifest["metadata"].get("ownerReferences", ())}
 
 
 @dataclass(frozen=True)

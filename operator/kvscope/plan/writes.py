@@ -37,12 +37,18 @@ class Delete:
 class SetServing:
     """Moves a pod into or out of the Services."""
 
-    pod: Child
+    child: Child
     serving: bool
     events: tuple[Event, ...] = ()
 
 
-Write = Apply | Delete | SetServing
+@dataclass(frozen=True)
+class Adopt:
+    child: Child
+    owner: Resource
+
+
+Write = Apply | Delete | SetServing | Adopt
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,10 @@ class Expectation:
     serial: int
     token: str = field(repr=False)
     timeout: float
+
+
+def owner_references(owner: Resource) -> list[Manifest]:
+    return [{**owner.reference(), "controller": True}]
 
 
 def child_manifest(
@@ -73,7 +83,7 @@ def child_manifest(
         "namespace": owner.metadata.namespace,
         "labels": {**(labels or {}), names.MANAGED_BY: names.MANAGER, names.CACHE_NAMESPACE: owner.name},
         "annotations": annotations or {},
-        "ownerReferences": [{**owner.reference(), "controller": True}],
+        "ownerReferences": owner_references(owner),
     }
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 

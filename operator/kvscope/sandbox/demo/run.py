@@ -69,5 +69,7 @@ def _things_to_try(stage: Stage) -> list[str]:
         f"ALICE={stage.keys['alice']} BOB={stage.keys['bob']}",
         f'curl -i {stage.url}/v1/chat/completions -H "Authorization: Bearer $ALICE" \\\n'
         f"    -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}",
-        f"kubectl logs deployment/{CACHE} -c engine --tail=1",
+        f"kubectl logs deployment/{CACHE} --tail=1",
+        "kvscope status",
+        "kvscope explain X_REQUEST_ID_OF_THAT_RESPONSE",
     ]
