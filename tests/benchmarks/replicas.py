@@ -87,7 +87,7 @@ def main():
         hubs = [stack.enter_context(Hub()) for _ in range(2)]
         large = serve(stack, cluster, hubs[0], replicas=1, tokens=REPLICAS * POOL_TOKENS)
         small = serve(stack, cluster, hubs[1], replicas=REPLICAS, tokens=POOL_TOKENS)
-        url = stack.enter_context(router(small[0].kubectl, folder))
+        url = stack.enter_context(router(small[0].kubectl, folder, service_url=small[0].url))
         print("| Open conversations | Routing | Reuse | Against one large pod |\n|---|---|---|---|")
         for count in OPEN_CONVERSATIONS:
             shares = {

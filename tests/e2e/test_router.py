@@ -16,7 +16,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(site, folder):
-    with router(site.kubectl, folder) as url:
+    with router(site.kubectl, folder, service_url=site.url) as url:
         yield url
 
 
@@ -31,6 +31,8 @@ def test_credentials_and_explanations_pass_through(site, url, tenants, folder):
     again = site.ask(a, prompt, url=url)
     assert (again.cached, again.reason) == (256, "complete")
     assert site.ask(b, prompt, url=url).cached == 0
+    assert site.ask(a, prompt, url=url, extra_headers={"Cache-Control": "no-store"}).reason == "bypassed"
+    assert site.ask(a, prompt, url=url, extra_body={"cache_salt": "narrower"}).cached == 0
     with pytest.raises(openai.AuthenticationError):
         site.ask("nobody", prompt, url=url)
     logs = "".join(log.read_text() for log in folder.glob("*.log"))
@@ -55,6 +57,8 @@ def test_chat_is_rendered_as_without_the_router(site, url, tenants):
     streamed = site.client(tenants[0], url=url).chat.completions.create(
         **chat, stream=True, stream_options={"include_usage": True}
     )
+    salted = site.client(tenants[0], url=url).chat.completions.create(**chat, extra_body={"cache_salt": "x"})
+    assert salted.usage.prompt_tokens_details.cached_tokens == 0
     assert (
         list(streamed)[-1].usage.prompt_tokens_details.cached_tokens == (direct.prompt_tokens - 1) // 32 * 32
     )
@@ -75,4 +79,5 @@ def test_the_other_apis_pass_through(site, url, tenants):
 )
 def test_callers_cannot_reach_the_routers_admin_routes(url, path):
     for method in ("GET", "POST"):
-        assert httpx.request(method, url + path, trust_env=False).status_code == 404
+        answer = httpx.request(method, url + path, trust_env=False)
+        assert answer.json()["error"]["code"] == "credential_missing"

@@ -39,6 +39,7 @@ class Fleet:
         for index, address in enumerate(map(str, addresses)):
             server = stack.enter_context(ThreadingHTTPServer((address, SERVING_PORT), Echo))
             server.name, server.bodies = f"chat-{index}", self.bodies
+            self.url = f"http://{address}:{SERVING_PORT}"
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             stack.callback(server.shutdown)
             labels = {names.CACHE_NAMESPACE: "chat", names.SERVING: "true"}
@@ -71,7 +72,7 @@ def fleet(release, tmp_path_factory):
     kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=120s")
     with contextlib.ExitStack() as stack:
         fleet = Fleet(kubectl, stack, itertools.islice(release.plane.pod_network.hosts(), 3))
-        url = stack.enter_context(router(kubectl, tmp_path_factory.mktemp("router")))
+        url = stack.enter_context(router(kubectl, tmp_path_factory.mktemp("router"), service_url=fleet.url))
         fleet.http = stack.enter_context(httpx.Client(base_url=url, timeout=60, trust_env=False))
         eventually(lambda: len(fleet.spread()) == 3)
         yield fleet

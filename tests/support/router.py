@@ -40,14 +40,14 @@ def _kubeconfig(kubectl, path):
 
 
 @contextlib.contextmanager
-def router(kubectl, folder, *flags):
+def router(kubectl, folder, *, service_url):
     """Gives the URL for callers. The router finds the pods of `chat` in kubectl's namespace."""
     found = {each["kind"]: each for each in yaml.safe_load_all((EXAMPLE / "router.yaml").read_text())}
     kubectl.apply(found["ServiceAccount"], found["Role"], found["RoleBinding"])
     args = found["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
     args = [arg.replace("$(NAMESPACE)", kubectl.namespace) for arg in args]
     inner, outer = free_port(), f"127.0.0.1:{free_port()}"
-    command = [_router_program(), *args, f"--port={inner}", f"--prometheus-port={free_port()}", *flags]
+    command = [_router_program(), *args, f"--port={inner}", f"--prometheus-port={free_port()}"]
     guard = [
         *debian_program("haproxy", "usr/sbin/haproxy"),
         "-db",
@@ -59,6 +59,7 @@ def router(kubectl, folder, *flags):
     env = {
         "PATH": os.environ["PATH"],
         "KUBECONFIG": str(_kubeconfig(kubectl, folder / "kubeconfig")),
+        "SERVICE": service_url.removeprefix("http://"),
         "LISTEN": outer,
         "ROUTER": f"127.0.0.1:{inner}",
     }
@@ -67,5 +68,5 @@ def router(kubectl, folder, *flags):
         Process(guard, log=folder / "guard.log", env=env) as guarding,
     ):
         process.wait_until(lambda: answers(f"http://127.0.0.1:{inner}/readiness"), timeout=90)
-        guarding.wait_until(lambda: answers(f"http://{outer}/health"), timeout=90)
+        guarding.wait_until(lambda: answers(f"http://{outer}/readiness"), timeout=90)
         yield f"http://{outer}"

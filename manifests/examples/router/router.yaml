@@ -64,9 +64,12 @@ spec:
           env:
             - {name: LISTEN, value: ":8000"}
             - {name: ROUTER, value: "127.0.0.1:30000"}
+            - name: NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - {name: SERVICE, value: "chat.$(NAMESPACE).svc.cluster.local:8000"}
           ports: [{name: http, containerPort: 8000}]
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /readiness, port: http}
             periodSeconds: 2
           resources:
             requests: {cpu: 50m, memory: 64Mi}

@@ -1,0 +1,1 @@
+"""What installs kvscope, and the code that generates part of it. Not shipped in the wheel."""
