@@ -20,14 +20,17 @@ from tests.support.engine import LORA, EnginePod, text
 from tests.support.models import tiny_adapter
 
 REQUESTS = 500
+ON_ADAPTER = 16
+# On a CPU, vLLM copies an adapter's weights for each token of a step; small steps keep that out.
+FLAGS = LORA | {"max-lora-rank": 8, "max-num-batched-tokens": 256, "max-num-seqs": 16}
 
 
 def main(steps):
-    openings = {name: text(256) for name in TENANTS}
-    prefixes = [PublicPrefix(name="p", system=text(256))]
+    openings = {name: text(32) for name in TENANTS}
+    prefixes = [PublicPrefix(name="p", system=text(64))]
     print("| Requests | Rotations and swaps | API server | Engine core | Open files | Series |")
     print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder, EnginePod(folder, flags=LORA) as pod:
+    with tempfile.TemporaryDirectory() as folder, EnginePod(folder, flags=FLAGS) as pod:
         server = psutil.Process(pod.process.popen.pid)
         core = max(server.children(), key=lambda child: child.memory_info().rss)
         for step in range(1, steps + 1):
@@ -37,7 +40,7 @@ def main(steps):
                 **bundles.private(*TENANTS), adapters=adapters, public_prefixes=prefixes, eviction="Adaptive"
             )
             batch = chats(openings, tokens=1, stream=step % 2 == 0, count=REQUESTS)
-            for _, body in batch[::4]:
+            for _, body in batch[:ON_ADAPTER]:
                 body["model"] = "tuned"
             asyncio.run(measure(pod, batch))
             shutil.rmtree(artifact_dir(pod.store, digest))

@@ -50,7 +50,7 @@ async def measure(server, chats):
 
 
 def chats(openings, *, tokens, stream, count):
-    """256 tokens that the tenant has sent before, and 64 new ones."""
+    """An opening that the tenant has sent before, and 64 new tokens."""
     common = {"model": bundles.MODEL, "max_tokens": tokens, "stream": stream, "temperature": 0}
     return [
         (

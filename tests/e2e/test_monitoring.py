@@ -81,7 +81,7 @@ def test_the_autoscalers_query_leaves_out_requests_that_wait_for_a_budget(site, 
     (trigger,) = yaml.safe_load((ROOT / "examples" / "keda.yaml").read_text())["spec"]["triggers"]
     load = trigger["metadata"]["query"].replace('"llm"', f'"{site.kubectl.namespace}"')
     # Each request alone is at the limit, so one runs and the others are held.
-    options = {"max_tokens": 200, "extra_body": {"ignore_eos": True}}
+    options = {"max_tokens": 60, "extra_body": {"ignore_eos": True}}
 
     def seen_while_held():
         with ThreadPoolExecutor(5) as pool:

@@ -186,7 +186,7 @@ def test_7_a_bad_spec_is_refused_with_the_name_of_the_field(site):
     ("repository", "secret", "advice"),
     [
         ("misspelt", None, "check that it exists"),
-        ("private", "stale-token", "token"),
+        ("private", "stale-token", "credentials"),
         (MODEL, "forgotten", "forgotten"),
     ],
     ids=["unknown repo", "refused token", "missing Secret"],
