@@ -37,12 +37,20 @@ def require_supported() -> str:
         version: str = importlib.import_module("vllm").__version__
     except ImportError as error:
         raise Unfit(f"vLLM cannot be imported ({error}). {REMEDY}") from error
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
+    if not OLDEST <= _release(version) <= NEWEST:
         raise Unfit(f"vLLM {version} is not supported. {REMEDY}")
     for name, parameters in HOOKS.items():
         if problem := _misfit(name, parameters.split()):
             raise misfit(version, problem)
     return version
+
+
+def mixes_up_adapters() -> bool:
+    """Whether this build needs `cpu_lora`."""
+    import vllm
+    from vllm.platforms import current_platform
+
+    return bool(current_platform.is_cpu()) and _release(vllm.__version__) < (0, 35)
 
 
 def misfit(version: str, problem: object) -> Unfit:
@@ -58,6 +66,10 @@ def module(*names: str) -> ModuleType:
             if not name.startswith(error.name or "?"):
                 raise
     return importlib.import_module(names[-1])
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _misfit(name: str, parameters: list[str]) -> str | None:

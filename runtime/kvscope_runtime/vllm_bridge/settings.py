@@ -126,6 +126,10 @@ def complete(args: Namespace, bundle: Bundle, *, store: Store, scratch: Path, ho
     args.allowed_media_domains = args.allowed_media_domains or NO_MEDIA_DOMAINS
     # The record replaces the access log, which would print query strings and any key in them.
     args.disable_uvicorn_access_log = True
+    if args.enable_lora and compat.mixes_up_adapters():
+        if args.worker_extension_cls:
+            raise Unfit("kvscope needs --worker-extension-cls on this build. Remove it from engine.args.")
+        args.worker_extension_cls = "kvscope_runtime.vllm_bridge.cpu_lora.Extension"
     del args.kvscope_given
     configure_logging_from_args(args)
     try:

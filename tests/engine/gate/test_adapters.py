@@ -61,6 +61,25 @@ def test_a_stream_finishes_on_its_revision_even_when_the_files_are_gone(pod):
     eventually(lambda: old not in pod.report().adapters)
 
 
+def test_a_base_request_in_a_batch_with_an_adapters_gets_none_of_its_weights(pod):
+    """With every slot filled, since vLLM's CPU build gives base tokens the last one."""
+    digests = {name: pod.add_content(tiny_adapter(seed)) for name, seed in (("one", 31), ("two", 32))}
+    pod.apply(**bundles.private("a", "b"), adapters=[bundles.adapter(*each) for each in digests.items()])
+    prompt = text(97)
+
+    def base(**options):
+        response = pod.complete("a", prompt, logprobs=0, max_tokens=4, **options)
+        return cached(response), response.json()["choices"][0]["logprobs"]["token_logprobs"]
+
+    _, alone = base(headers={"Cache-Control": "no-store"})
+    pod.complete("b", prompt, model="one")
+    with pod.stream("b", prompt, model="two", max_tokens=2000) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        assert base() == (0, pytest.approx(alone, abs=1e-3))
+    assert base() == (96, pytest.approx(alone, abs=1e-3))
+
+
 def test_swaps_under_traffic_lose_no_request(pod):
     tenants, prompt = bundles.private("a"), text(100)
     digests = [pod.add_content(tiny_adapter(seed)) for seed in (21, 22, 23)]
