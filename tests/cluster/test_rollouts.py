@@ -103,18 +103,19 @@ def test_an_adapter_switches_without_a_restart_and_a_broken_revision_leaves_the_
     stage.adapter("other", seed=2)
     broken = stage.status("adapter/other", "Serving")["resolved"]["digest"]
     stage.kubectl("delete", "adapter/other")
+    eventually(lambda: all(len(pod.bundle.adapters) == 1 for pod in stage.pods()))
     stage.stand_in.broken_adapters.add(broken)
     stage.adapter("support", seed=2)
     assert "rank too high" in stage.status("adapter/support", "LoadFailed")["message"]
     assert [pod.bundle.adapters[0].active for pod in stage.pods()] == [first, first]
     stage.status(CHAT, "Serving")
-    stage.stand_in.broken_adapters.clear()
 
     stage.adapter("support", seed=3)
     third = stage.status("adapter/support", "Serving")["resolved"]["digest"]
     for pod in stage.pods():
         assert [revision.digest for revision in pod.bundle.adapters[0].revisions] == [third]
     assert third not in (first, broken)
+    stage.stand_in.broken_adapters.clear()
     assert names(stage) == pods
 
 

@@ -161,7 +161,7 @@ class Simulation:
         except KeyError:
             return Contact(error="no answer")
         adapters = {r.digest: {"state": self.loads(r.digest)} for a in bundle.adapters for r in a.revisions}
-        return Contact(PodReport(serial=bundle.serial, adapters=adapters, **self.reports))
+        return Contact(PodReport(**{"serial": bundle.serial, "adapters": adapters} | self.reports))
 
     def _answer(self, lookup):
         if isinstance(lookup, ContentLookup):

@@ -71,7 +71,7 @@ def advance(lineup: Lineup, fleet: Fleet, versions: dict[str, Version], *, appro
             staged = asked
         elif asked:
             lineup.held[adapter.uid] = f"Adapter {adapter.name} moves to {asked.pin.revision}"
-        if staged and _may_switch(active, staged, pods):
+        if staged and _may_switch(active, staged, pods, fleet):
             active, staged = staged, None
         if active or staged:
             lineup.states[adapter.uid] = AdapterState(active=active, staged=staged)
@@ -128,11 +128,15 @@ def _asked(adapter: Adapter) -> AdapterPin | None:
     return AdapterPin(pin=pin, model_name=adapter.spec.model_ref.name, base_digest=adapter.spec.base_digest)
 
 
-def _may_switch(active: AdapterPin | None, staged: AdapterPin, pods: list[tuple[Pod, Version]]) -> bool:
+def _may_switch(
+    active: AdapterPin | None, staged: AdapterPin, pods: list[tuple[Pod, Version]], fleet: Fleet
+) -> bool:
     """A pod of an older base that can serve only `active` holds the switch until it is gone."""
     if active is None:
         return True
     involved = [(pod, v) for pod, v in pods if not (misfit(active, v) and misfit(staged, v))]
     return bool(involved) and all(
-        not misfit(staged, version) and has_loaded(pod, staged.pin.digest) for pod, version in involved
+        # A report on an older bundle may name content that the pod has unloaded since.
+        not misfit(staged, version) and has_loaded(pod, staged.pin.digest) and fleet.is_current(pod)
+        for pod, version in involved
     )

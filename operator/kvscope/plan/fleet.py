@@ -64,6 +64,11 @@ class Fleet:
         secret = self.secrets.get(identity)
         return secret.bundles if secret else None
 
+    def is_current(self, pod: Pod) -> bool:
+        """Whether its last report was on the bundle that is stored for it."""
+        stored = self.stored(pod.identity)
+        return bool(stored and pod.report and pod.report.serial == stored.bundle.serial)
+
     @cached_property
     def newest(self) -> BundleSet | None:
         """The last bundle that was written, which holds the epochs and adapter revisions in force."""

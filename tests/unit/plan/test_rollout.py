@@ -111,6 +111,14 @@ def test_an_alias_switches_only_once_the_pods_have_the_new_revision(lora):
     assert [d.role for d in lora.bundles().fetch.downloads] == ["model", "adapter"]
 
 
+def test_an_alias_does_not_switch_on_a_report_about_an_older_bundle(lora):
+    first = served_adapters(adapter(lora))
+    lora.reports["serial"] = lora.bundles().bundle.serial
+    assert served_adapters(adapter(lora, weights="two")) == first
+    del lora.reports["serial"]
+    assert served_adapters(lora.settle()) != first
+
+
 def test_a_base_that_moves_takes_a_bound_adapter_out_of_service(lora):
     adapter(lora, "free")
     adapter(lora, "bound", weights="two", baseDigest=lora.status("Model", "base")["resolved"]["digest"])
