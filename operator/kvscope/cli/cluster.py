@@ -92,9 +92,11 @@ class _Partial(Kube):
         self._kube = kube
         self._collections = collections
 
-    async def list(self, kind: str, namespace: str, *, selector: str = "") -> AsyncIterator[Manifest]:
+    async def list(
+        self, kind: str, namespace: str, *, selector: str = "", name: str = ""
+    ) -> AsyncIterator[Manifest]:
         if (kind, selector) in self._collections:
-            async for manifest in self._kube.list(kind, namespace, selector=selector):
+            async for manifest in self._kube.list(kind, namespace, selector=selector, name=name):
                 yield manifest
 
 

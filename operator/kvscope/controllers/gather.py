@@ -1,6 +1,6 @@
 """Reads a Kubernetes namespace.
 
-Watch events only say which collection to list again. Their content is never used: after a gap in a watch,
+Watch events only say what to read again. Their content is never used: after a gap in a watch,
 a store built from events still holds what was deleted meanwhile, and that could be a revoked Tenant.
 """
 
@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -42,6 +43,9 @@ CHILDREN = (
 ACCESS = (*map(Collection, ("Tenant", "SharingPolicy", "CacheNamespace")), SECRETS)
 """Where a revocation can come from."""
 COLLECTIONS = (*map(Collection, KINDS), SECRETS, CONFIG_MAPS, *CHILDREN)
+_NUMEROUS = (Collection("Tenant"), SECRETS)
+"""Listing thousands takes seconds, so the few that events name are read alone."""
+_MOST_READ_ALONE = 32
 
 
 class _Entry(NamedTuple):
@@ -71,9 +75,15 @@ class Snapshot:
         self._namespace = namespace
         self._listings = {collection: _Listing() for collection in COLLECTIONS}
         self._stale = set(COLLECTIONS)
+        self._touched: dict[Collection, set[str]] = defaultdict(set)
 
     def invalidate(self, *collections: Collection) -> None:
         self._stale.update(collections)
+
+    def touch(self, collection: Collection, name: str) -> None:
+        self._touched[collection].add(name)
+        if collection not in _NUMEROUS or len(self._touched[collection]) > _MOST_READ_ALONE:
+            self._stale.add(collection)
 
     def holds(self, collection: Collection, manifest: Mapping[str, Any]) -> bool:
         entry = self._listings[collection].entries.get(manifest["metadata"]["name"])
@@ -82,11 +92,18 @@ class Snapshot:
     async def refresh(self) -> dict[Collection, float]:
         """Gives the collections that had changed, each with the time at which it was listed before."""
         stale, self._stale = list(self._stale), set()
+        touched, self._touched = self._touched, defaultdict(set)
+        singles = [(c, name) for c in touched.keys() - stale for name in touched[c]]
         try:
-            listings = await asyncio.gather(*map(self._list, stale))
+            listings, found = await asyncio.gather(
+                asyncio.gather(*map(self._list, stale)), asyncio.gather(*starmap(self._list, singles))
+            )
         except BaseException:
-            self._stale.update(stale)
+            self._stale.update(stale, touched)
             raise
+        for (collection, name), listing in zip(singles, found, strict=True):
+            self._listings[collection].entries.pop(name, None)
+            self._listings[collection].entries.update(listing.entries)
         changed = {}
         for collection, listing in zip(stale, listings, strict=True):
             before = self._listings[collection]
@@ -121,12 +138,15 @@ class Snapshot:
         world.children = dict(children)
 
     def _values(self, collection: Collection) -> Iterator[tuple[str, Any]]:
-        return ((name, entry.value) for name, entry in self._listings[collection].entries.items())
+        """By name, so that no message depends on what was read last."""
+        entries = self._listings[collection].entries
+        return ((name, entries[name].value) for name in sorted(entries))
 
-    async def _list(self, collection: Collection) -> _Listing:
+    async def _list(self, collection: Collection, only: str = "") -> _Listing:
         known = self._listings[collection].entries
         listing = _Listing(time.monotonic())
-        async for manifest in self._kube.list(collection.kind, self._namespace, selector=collection.selector):
+        found = self._kube.list(collection.kind, self._namespace, selector=collection.selector, name=only)
+        async for manifest in found:
             name, version = manifest["metadata"]["name"], manifest["metadata"]["resourceVersion"]
             entry = known.get(name)
             if entry is None or entry.resource_version != version:

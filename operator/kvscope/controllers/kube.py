@@ -80,9 +80,13 @@ class Kube:
                 return None
             raise
 
-    async def list(self, kind: str, namespace: str, *, selector: str = "") -> AsyncIterator[Manifest]:
+    async def list(
+        self, kind: str, namespace: str, *, selector: str = "", name: str = ""
+    ) -> AsyncIterator[Manifest]:
         """A consistent read: it holds every write that ended before it began."""
         query = {"labelSelector": selector, "limit": str(_PAGE)}
+        if name:
+            query["fieldSelector"] = f"metadata.name={name}"
         while True:
             page = await self.json("GET", path_of(kind, namespace), query=query)
             for item in page["items"]:

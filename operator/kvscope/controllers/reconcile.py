@@ -76,7 +76,8 @@ class Reconciler:
 
     def notify(self, collection: Collection, manifest: Mapping[str, Any], *, gone: bool) -> None:
         if gone or not self._snapshot.holds(collection, manifest):
-            self.refresh(collection)
+            self._snapshot.touch(collection, manifest["metadata"]["name"])
+            self.wake()
             if collection in ACCESS:
                 self._urgent.set()
             elif collection in CHILDREN and not manifest["metadata"].get("ownerReferences"):
