@@ -13,7 +13,7 @@ class Release:
         self.kubectl = plane.kubectl.within(namespace)
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         metadata = {"name": namespace, "labels": labels}
-        self.kubectl.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        self.kubectl.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}, server_side=True)
 
     def install(self, chart=CHART, **values):
         self.helm("upgrade", "--install", "kvscope", chart, "--values=-", stdin=json.dumps(values))

@@ -32,7 +32,7 @@ class Kubectl:
         ]
         done = subprocess.run(command, input=stdin, capture_output=True, text=True)
         if done.returncode:
-            raise KubectlError(done.stderr.strip())
+            raise KubectlError((done.stderr or done.stdout).strip())
         return done.stdout
 
     def within(self, namespace: str) -> "Kubectl":

@@ -226,9 +226,10 @@ def behind_gateway(kind="Tenant", **fields):
 PROXY = bundles.key_of("proxy")
 
 
-@pytest.mark.parametrize("credential", [PROXY, token(sub="proxy")], ids=["key", "token"])
+@pytest.mark.parametrize("proof", ["key", "token"])
 @pytest.mark.parametrize("named", ["a", "org-1"])
-def test_a_gateway_names_the_tenant_and_principal(credential, named):
+def test_a_gateway_names_the_tenant_and_principal(proof, named):
+    credential = PROXY if proof == "key" else token(sub="proxy")
     found = caller(behind_gateway(), credential, ("x-tenant", named), ("x-user", "zoë"))
     assert (found.tenant, found.principal, found.gateway) == ("a", "zoë", "proxy")
 
