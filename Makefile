@@ -8,7 +8,7 @@ demo: | $(UV)
 	$(UV) run kvscope demo $(ARGS)
 
 test: | $(UV)
-	$(UV) run pytest $(ARGS)
+	$(UV) run pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: | $(UV)
 	$(UV) run ruff check .

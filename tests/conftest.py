@@ -18,6 +18,14 @@ settings.register_profile("kvscope", derandomize=True, deadline=None, database=N
 settings.load_profile("kvscope")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs two lanes. All that starts vLLM is in one, since an engine's start fills a core."""
+    for item in items:
+        kind = item.path.relative_to(config.rootpath / "tests").parts[0]
+        item.add_marker(pytest.mark.xdist_group("engine" if kind in ("e2e", "engine") else "control"))
+
+
 @pytest.fixture(scope="session")
 def control_plane(tmp_path_factory):
     """A real API server and controllers, with no node and no CRDs."""
