@@ -96,12 +96,21 @@ class Fleet:
         eventually(lambda: process.cpu_percent(interval=3) < 10, timeout=900)
         return self.writes()
 
+    def patch(self, kind, namespace, name, patch):
+        merge = {"Content-Type": "application/merge-patch+json"}
+        self.api.patch(path_of(kind, namespace, name), json=patch, headers=merge).raise_for_status()
+
+    def roll(self):
+        self.hub.commit("org/base", tiny_model(2))
+        poll_now = {"metadata": {"annotations": {"kvscope.dev/reconcile": "now"}}}
+        for number, namespace in enumerate(self.namespaces):
+            self.patch("Model", namespace, f"unit-{number}", poll_now)
+
     def revoke(self):
         """Suspends a Tenant of the last unit; gives the seconds until its bundles say so."""
         unit, namespace = f"unit-{self.units - 1}", self.namespaces[-1]
         name = f"{unit}-{next(self.victims)}"
-        merge = {"Content-Type": "application/merge-patch+json"}
-        self.api.patch(path_of("Tenant", namespace, name), json={"spec": {"suspend": True}}, headers=merge)
+        self.patch("Tenant", namespace, name, {"spec": {"suspend": True}})
         began = time.monotonic()
 
         def refused():
@@ -145,8 +154,7 @@ def measure(fleet):
     fleet.rest()
     figures["that start, s"] = time.monotonic() - began - 3
 
-    fleet.hub.commit("org/base", tiny_model(2))
-    fleet.plane.kubectl("annotate", "models", "--all", "--all-namespaces", "kvscope.dev/reconcile=now")
+    fleet.roll()
     began = time.monotonic()
     figures["revocation during a roll, s"] = fleet.revoke()
     fleet.settle(version=2)
