@@ -29,6 +29,8 @@ class Sharing:
     scope_of: dict[str, str] = field(default_factory=dict)
     """From the name of each admitted Tenant to its scope's name."""
     conflicts: list[Conflict] = field(default_factory=list)
+    suspended: list[str] = field(default_factory=list)
+    """Tenants that would be admitted but for `spec.suspend`."""
     outsiders: list[str] = field(default_factory=list)
     """Tenants that are not admitted but that pods know, and so refuse with 403 and not 401."""
 
@@ -36,12 +38,16 @@ class Sharing:
 def decide_all(world: World) -> dict[str, Sharing]:
     """By the name of the CacheNamespace."""
     sharings = {name: decide_sharing(cache, world) for name, cache in world.caches.items()}
-    homeless = sorted(world.tenants.keys() - {name for each in sharings.values() for name in each.scope_of})
+    # A suspended Tenant still has its home, or suspending it would rewrite every bundle.
+    housed = {name for each in sharings.values() for name in (*each.scope_of, *each.suspended)}
+    homeless = sorted(world.tenants.keys() - housed)
     # Telling every CacheNamespace of every Tenant would cost their product.
     room = max(_FEWEST_OUTSIDERS, _OUTSIDERS_IN_ALL // max(len(sharings), 1))
     for sharing in sharings.values():
-        few = len(world.tenants) - len(sharing.scope_of) <= room
-        sharing.outsiders = sorted(world.tenants.keys() - sharing.scope_of.keys()) if few else homeless[:room]
+        if len(world.tenants) - len(sharing.scope_of) <= room:
+            sharing.outsiders = sorted(world.tenants.keys() - sharing.scope_of.keys())
+        else:
+            sharing.outsiders = [*sharing.suspended, *homeless[:room]]
     return sharings
 
 
@@ -57,7 +63,10 @@ def decide_sharing(cache: CacheNamespace, world: World) -> Sharing:
     sharing = Sharing()
     for name, claims in sorted(claims_on.items()):
         tenant = world.tenants.get(name)
-        if tenant is None or tenant.spec.suspend:
+        if tenant is None:
+            continue
+        if tenant.spec.suspend:
+            sharing.suspended.append(name)
             continue
         top = max(policy.spec.priority for policy in claims.values())
         tied = [policy for _, policy in sorted(claims.items()) if policy.spec.priority == top]

@@ -129,6 +129,20 @@ def test_a_pod_knows_every_rival_of_its_tenants_even_where_it_cannot_know_every_
     assert sim.salt("elsewhere") == 401 and isinstance(sim.salt("a"), str)
 
 
+def test_in_a_large_namespace_a_suspension_touches_only_its_own_bundle(sim, monkeypatch):
+    monkeypatch.setattr(sharing, "_OUTSIDERS_IN_ALL", 0)
+    monkeypatch.setattr(sharing, "_FEWEST_OUTSIDERS", 1)
+    sim.serve("a", "b", "c", "d").apply(
+        resource("CacheNamespace", "second", modelRef={"name": "base"}),
+        policy("second", cache="second", tenants=["c", "d"]),
+        policy("everyone", cache="chat", tenants=["a", "b"]),
+    )
+    serial = sim.settle().bundles().bundle.serial
+    assert sim.patch("Tenant", "c", spec={"suspend": True}).settle().bundles().bundle.serial == serial
+    assert sim.patch("Tenant", "a", spec={"suspend": True}).settle().salt("a") == 403
+    assert isinstance(sim.salt("b"), str)
+
+
 def test_an_issuer_that_is_down_keeps_its_last_keys_and_a_new_one_has_none(sim):
     def oidc(name):
         return resource("Tenant", name, oidc=[{"issuer": f"https://{name}", "audience": "chat"}])
