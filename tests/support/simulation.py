@@ -102,7 +102,7 @@ class Simulation:
         for error in plan.errors.values():
             raise error
         writes = [write for s in plan.servings.values() for write in (*s.policy_writes, *s.writes)]
-        statuses = plan.statuses()
+        statuses = list(plan.statuses())
         for write in (write for write in writes if survives()):
             if isinstance(write, Delete):
                 self.delete(write.child.kind, write.child.name)

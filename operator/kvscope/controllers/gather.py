@@ -20,6 +20,7 @@ from kvscope.api import names
 from kvscope.api.common import Metadata, Resource, Status
 from kvscope.api.kinds import KINDS
 from kvscope.controllers.kube import Kube
+from kvscope.controllers.memory import compact
 from kvscope.plan import bundles
 from kvscope.plan.stored import Record
 from kvscope.plan.world import Child, Manifest, Unreadable, World
@@ -169,7 +170,7 @@ def _decode(collection: Collection, manifest: Manifest) -> Any:
 
 def decode_resource(manifest: Manifest) -> Resource | Unreadable:
     try:
-        return KINDS[manifest["kind"]].model_validate(manifest)
+        return compact(KINDS[manifest["kind"]].model_validate(manifest))
     except ValidationError as error:
         first = error.errors()[0]
         shell = KINDS[manifest["kind"]].model_construct(
@@ -194,7 +195,9 @@ def decode_child(manifest: Manifest) -> Child:
         if manifest["kind"] == "ControllerRevision":
             return Child(manifest, record=Record.model_validate(manifest.pop("data")))
         if manifest["kind"] == "Secret":
-            return Child(manifest, bundles=bundles.unpack(manifest.pop("data")))
+            stored = bundles.unpack(manifest.pop("data"))
+            compact(vars(stored))
+            return Child(manifest, bundles=stored)
     except (KeyError, ValueError, OSError, EOFError, zlib.error):
         pass
-    return Child(manifest)
+    return Child(compact(manifest))

@@ -31,7 +31,8 @@ RESOURCES = {
 }
 _TIMEOUT = 30.0
 _ATTEMPTS = 4
-_PAGE = 1000
+PAGE = 100
+"""Small, since a parsed Deployment takes a quarter of a megabyte until its managed fields are dropped."""
 
 
 class ApiError(Exception):
@@ -84,7 +85,7 @@ class Kube:
         self, kind: str, namespace: str, *, selector: str = "", name: str = ""
     ) -> AsyncIterator[Manifest]:
         """A consistent read: it holds every write that ended before it began."""
-        query = {"labelSelector": selector, "limit": str(_PAGE)}
+        query = {"labelSelector": selector, "limit": str(PAGE)}
         if name:
             query["fieldSelector"] = f"metadata.name={name}"
         while True:

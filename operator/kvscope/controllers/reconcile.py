@@ -20,6 +20,7 @@ from kvscope.controllers.apply import Applier, target_of
 from kvscope.controllers.confirm import Confirmer
 from kvscope.controllers.gather import ACCESS, CHILDREN, COLLECTIONS, Collection, Snapshot
 from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.memory import compact
 from kvscope.controllers.polling import Poller
 from kvscope.controllers.reporting import Reporter
 from kvscope.controllers.resolvers import Resolvers
@@ -138,7 +139,8 @@ class Reconciler:
         # In a thread, so that a namespace with thousands of Tenants does not stop the others' clocks.
         plan = await asyncio.to_thread(plan_namespace, world)
         failures = await self._apply(plan)
-        for resource, status in reversed(await asyncio.to_thread(plan.statuses)):
+        statuses = await asyncio.to_thread(lambda: [(r, compact(status)) for r, status in plan.statuses()])
+        for resource, status in reversed(statuses):
             self._reporter.report(resource, status)
         self._poller.keep(world.asked)
         for name, error in plan.errors.items():

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
@@ -33,7 +34,7 @@ class Reporter:
         self._kube = kube
         self._wake = wake
         self._known: dict[str, _Note] = {}
-        self._queue: dict[str, _Note] = {}
+        self._queue: OrderedDict[str, _Note] = OrderedDict()
         self._busy: set[str] = set()
         self._writers: set[asyncio.Task[None]] = set()
 
@@ -45,12 +46,15 @@ class Reporter:
         if note.written is not None and note.written < listed:
             del self._known[resource.uid]
             return resource
+        if note.after.metadata is resource.metadata:
+            return note.after
         return resource.model_copy(update={"status": note.after.status})
 
     def report(self, resource: Resource, status: Status) -> None:
         queued = self._queue.pop(resource.uid, None)
         note = _Note(queued.before if queued else resource, resource.model_copy(update={"status": status}))
         self._queue[resource.uid] = note
+        self._queue.move_to_end(resource.uid, last=not _can_wait(note))
         if not _is_pin_holder(resource):
             self._known[resource.uid] = note
         if len(self._writers) < _WRITERS:
@@ -107,6 +111,14 @@ class Reporter:
 def _is_pin_holder(resource: Resource) -> bool:
     """Rolls follow these statuses, so a plan may see one only once it is stored."""
     return isinstance(resource, Model | Adapter)
+
+
+def _can_wait(note: _Note) -> bool:
+    """A step on the way to Ready goes last: in a long queue, the next step replaces it before its turn."""
+    before, after = note.before.status, note.after.status
+    was_ready = (ready := before.condition("Ready")) is not None and ready.status == "True"
+    same_pin = getattr(before, "resolved", None) == getattr(after, "resolved", None)
+    return same_pin and not was_ready and after.condition("Reconciling") is not None
 
 
 def _events(before: Resource, after: Resource) -> Iterator[Event]:

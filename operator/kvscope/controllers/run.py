@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY
 
 from kvscope.api import names
 from kvscope.api.kinds import KINDS
-from kvscope.controllers import metrics, server, watches
+from kvscope.controllers import memory, metrics, server, watches
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.leader import Election
 from kvscope.controllers.namespaces import Namespaces
@@ -29,6 +29,7 @@ class CrdsMissing(Exception):
 
 async def run(settings: Settings) -> None:
     _configure_logging(settings)
+    memory.tune_allocators()
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -11,7 +11,7 @@ import kopf
 
 from kvscope.api import names
 from kvscope.controllers.gather import BUNDLES, COLLECTIONS, SECRETS, Collection
-from kvscope.controllers.kube import RESOURCES, load_configuration
+from kvscope.controllers.kube import PAGE, RESOURCES, load_configuration
 
 _WATCH_SECONDS = 60
 
@@ -39,6 +39,19 @@ class WatchHealth:
         return sorted(c.kind for c, since in self._owed.items() if time.monotonic() - since > self._patience)
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf copies each event's object to find its changes, which event handlers are never told."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        pass
+
+
 def configure(notify: Notify) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
@@ -46,12 +59,14 @@ def configure(notify: Notify) -> tuple[kopf.OperatorRegistry, kopf.OperatorSetti
     settings.scanning.disabled = True
     # kopf removes its finalizer from every object that it sees, and other operators use the default name.
     settings.persistence.finalizer = f"{names.GROUP}/unused"
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.client_timeout = _WATCH_SECONDS + 10
-    settings.watching.chunk_size = 500
+    settings.watching.chunk_size = PAGE
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 60
-    settings.queueing.idle_timeout = 0.5
+    # An idle worker holds on to its last event.
+    settings.queueing.idle_timeout = 0.05
     kopf.on.login(registry=registry)(_login)
 
     for collection in COLLECTIONS:

@@ -1,5 +1,6 @@
 """Plans one Kubernetes namespace, which is as far as references reach. Start reading here."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvscope.api.common import Resource, Status
@@ -24,21 +25,21 @@ class Plan:
     errors: dict[str, Exception] = field(default_factory=dict)
     """CacheNamespaces whose planning met a bug, which must not hold up the others."""
 
-    def statuses(self) -> list[tuple[Resource, Status]]:
+    def statuses(self) -> Iterator[tuple[Resource, Status]]:
         """Those that change. They are worked out on demand, so that bundles need not wait for them."""
+        return ((resource, new) for resource, new in self._all_statuses() if new and new != resource.status)
+
+    def _all_statuses(self) -> Iterator[tuple[Resource, Status | None]]:
         world, servings = self.world, self.servings
-        statuses: list[tuple[Resource, Status | None]] = [
-            *((model, model_status(model, world)) for model in world.models.values()),
-            *adapter_statuses(servings.values(), world),
-            *((s.cache, cache_status(s, world, self.directory)) for s in servings.values()),
-        ]
-        statuses += [(broken.resource, _unreadable_status(broken, world)) for broken in world.unreadable]
+        yield from ((model, model_status(model, world)) for model in world.models.values())
+        yield from adapter_statuses(servings.values(), world)
+        yield from ((s.cache, cache_status(s, world, self.directory)) for s in servings.values())
+        yield from ((broken.resource, _unreadable_status(broken, world)) for broken in world.unreadable)
         # Nothing can be called confirmed while a CacheNamespace is unaccounted for.
         if not self.errors and not any(
             broken.resource.kind == "CacheNamespace" for broken in world.unreadable
         ):
-            statuses += access_statuses(servings, world, self.directory)
-        return [(resource, status) for resource, status in statuses if status and status != resource.status]
+            yield from access_statuses(servings, world, self.directory)
 
 
 def plan_namespace(world: World) -> Plan:

@@ -7,12 +7,10 @@ from kvscope.sources.hub import HubSource
 from kvscope.sources.oci import OciSource
 from kvscope.sources.protocol import Source, SourceError, SourceRequest
 from kvscope.sources.pvc import PvcSource
-from kvscope.sources.s3 import S3Source
 from kvscope.sources.snapshot import snapshot
-from kvscope_runtime.contract.artifacts import Artifact
+from kvscope_runtime.contract.artifacts import Artifact, names_keys
 from kvscope_runtime.contract.encoding import digest_of
 from kvscope_runtime.fetch import hub
-from kvscope_runtime.fetch.bucket import names_keys
 from kvscope_runtime.fetch.errors import unforeseen
 from kvscope_runtime.fetch.locations import ClaimPath, HubRepo, Reference, parse_uri
 
@@ -71,4 +69,6 @@ def _open(request: SourceRequest, endpoint: str | None) -> Source:
         check_endpoint(endpoint or f"https://{place.registry}", request.allowed_endpoints)
         return OciSource(place, endpoint=endpoint, access=access, timeout=timeout)
     check_endpoint(endpoint or _AMAZON_S3, request.allowed_endpoints)
+    from kvscope.sources.s3 import S3Source  # boto3 takes 10 MB, which only its users should pay.
+
     return S3Source(place, endpoint=endpoint, access=access, timeout=timeout)

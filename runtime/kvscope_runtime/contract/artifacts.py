@@ -1,5 +1,6 @@
 """Pinned content, and the half of a bundle that tells the fetcher where to get it."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field
@@ -32,6 +33,11 @@ class Access(Document):
     """The entries of the source's Secret, as text."""
     ca: str | None = None
     """PEM certificates to trust."""
+
+
+def names_keys(secret: Mapping[str, str]) -> bool:
+    """Of an S3 source. A misspelt key is an error, and never a silent change to the pod's own identity."""
+    return bool(secret.keys() - {"AWS_REGION", "AWS_DEFAULT_REGION"})
 
 
 class Download(Document):

@@ -12,7 +12,7 @@ import boto3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from kvscope_runtime.contract.artifacts import Access
+from kvscope_runtime.contract.artifacts import Access, names_keys
 from kvscope_runtime.fetch import errors
 from kvscope_runtime.fetch.credentials import clean, invalid_secret, tls_context, token_in
 from kvscope_runtime.fetch.errors import SourceError
@@ -129,8 +129,3 @@ def _static_keys(secret: Mapping[str, str]) -> dict[str, str | None]:
     if names_keys(secret):
         raise invalid_secret("give it both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     return {}
-
-
-def names_keys(secret: Mapping[str, str]) -> bool:
-    """A misspelt key is an error, and never a silent change to the pod's own identity."""
-    return bool(secret.keys() - {"AWS_REGION", "AWS_DEFAULT_REGION"})

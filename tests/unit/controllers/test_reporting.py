@@ -1,0 +1,44 @@
+import asyncio
+
+from kvscope.api.tenant import Tenant, TenantStatus
+from kvscope.controllers.reporting import Reporter
+from kvscope.plan.verdicts import ready, summarise, waiting
+
+READY, WAITING = ready("Enforced", "done"), waiting("NotConfirmed", "not yet")
+
+
+class Recorder:
+    def __init__(self):
+        self.written = []
+
+    async def apply(self, manifest, *, subresource):
+        self.written.append((manifest["metadata"]["name"], manifest["status"]["conditions"][0]["reason"]))
+
+
+def status(resource, verdict):
+    return TenantStatus(**summarise(resource, verdict, now=0))
+
+
+def tenant(name, verdict=None):
+    made = Tenant.model_validate({"metadata": {"name": name, "uid": name}})
+    return made.model_copy(update={"status": status(made, verdict)}) if verdict else made
+
+
+async def test_the_newest_status_goes_first_and_a_step_on_the_way_goes_last():
+    kube = Recorder()
+    reporter = Reporter(kube, turns=asyncio.Semaphore(1), wake=lambda: None)
+    for resource, verdict in [
+        (tenant("replaced"), WAITING),
+        (tenant("done"), READY),
+        (tenant("on-its-way"), WAITING),
+        (tenant("no-longer-ready", READY), WAITING),
+        (tenant("replaced"), READY),
+    ]:
+        reporter.report(resource, status(resource, verdict))
+    await asyncio.sleep(0)
+    assert kube.written == [
+        ("replaced", "Enforced"),
+        ("no-longer-ready", "NotConfirmed"),
+        ("done", "Enforced"),
+        ("on-its-way", "NotConfirmed"),
+    ]
