@@ -64,7 +64,9 @@ class Reconciler:
         self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
         self._confirmer = Confirmer(context.kube, context.http, namespace, wake=self.wake)
         self._applier = Applier(context.kube, namespace)
-        self._reporter = Reporter(context.kube, turns=context.status_turns, wake=self.wake)
+        self._reporter = Reporter(
+            context.kube, turns=context.status_turns, backlog=context.reconcile_turns.locked, wake=self.wake
+        )
         self._failures: dict[str, Verdict] = {}
         self.resources: list[Resource] = []
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvscope.api import names
 from kvscope.api.adapter import Adapter
@@ -19,6 +19,7 @@ from kvscope.plan.writes import Event
 logger = logging.getLogger(__name__)
 
 _WRITERS = 8
+_HOLD_STEP, _LONGEST_HOLD = 0.5, 60.0
 
 
 @dataclass
@@ -26,11 +27,15 @@ class _Note:
     before: Resource
     after: Resource
     written: float | None = None
+    queued: float = field(default_factory=time.monotonic)
 
 
 class Reporter:
-    def __init__(self, kube: Kube, *, turns: asyncio.Semaphore, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, kube: Kube, *, turns: asyncio.Semaphore, backlog: Callable[[], bool], wake: Callable[[], None]
+    ) -> None:
         self._turns = turns
+        self._backlog = backlog
         self._kube = kube
         self._wake = wake
         self._known: dict[str, _Note] = {}
@@ -53,6 +58,7 @@ class Reporter:
     def report(self, resource: Resource, status: Status) -> None:
         queued = self._queue.pop(resource.uid, None)
         note = _Note(queued.before if queued else resource, resource.model_copy(update={"status": status}))
+        note.queued = queued.queued if queued else note.queued
         self._queue[resource.uid] = note
         self._queue.move_to_end(resource.uid, last=not _can_wait(note))
         if not _is_pin_holder(resource):
@@ -72,6 +78,11 @@ class Reporter:
     async def _drain(self) -> None:
         try:
             while uid := next((uid for uid in reversed(self._queue) if uid not in self._busy), None):
+                if self._is_held(self._queue[uid]):
+                    if len(self._writers) > 1:
+                        return
+                    await asyncio.sleep(_HOLD_STEP)
+                    continue
                 self._busy.add(uid)
                 try:
                     await self._write(self._queue.pop(uid))
@@ -79,6 +90,10 @@ class Reporter:
                     self._busy.discard(uid)
         finally:
             self._writers.discard(asyncio.current_task())
+
+    def _is_held(self, note: _Note) -> bool:
+        """While reconciles queue for a turn, the next step is likely to replace this one."""
+        return self._backlog() and _can_wait(note) and time.monotonic() - note.queued < _LONGEST_HOLD
 
     async def _write(self, note: _Note) -> None:
         resource, known = note.after, self._known.get(note.after.uid)

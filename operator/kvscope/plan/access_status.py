@@ -40,11 +40,19 @@ def access_statuses(
     for serving in live:
         for name in serving.sharing.scope_of:
             homes[name].append(serving)
+    awaited = {name: s.cache.name for s in servings.values() if not s.versions for name in s.sharing.scope_of}
     for name, tenant in world.tenants.items():
-        proofs = directory.tenants[name]
         yield (
             tenant,
-            _tenant_status(tenant, proofs, homes[name], world, unconfirmed=unconfirmed, full=full.get(name)),
+            _tenant_status(
+                tenant,
+                directory.tenants[name],
+                homes[name],
+                world,
+                unconfirmed=unconfirmed,
+                full=full.get(name),
+                awaited=awaited.get(name),
+            ),
         )
 
 
@@ -56,6 +64,7 @@ def _tenant_status(
     *,
     unconfirmed: Verdict | None,
     full: str | None,
+    awaited: str | None,
 ) -> TenantStatus:
     # A Group's epoch is left out, or one member's change would rewrite the status of all.
     seen = hashlib.sha256(repr((mark(tenant), tenant.metadata.generation)).encode())
@@ -82,6 +91,8 @@ def _tenant_status(
         verdict = ready("Suspended", "every Ready pod refuses this Tenant")
     elif admitted:
         verdict = ready("Enforced", f"admitted to {listing(admitted)}")
+    elif awaited:
+        verdict = _no_version(awaited)
     else:
         verdict = ready("NotAdmitted", "no SharingPolicy admits this Tenant to a running CacheNamespace")
     return TenantStatus(
@@ -105,7 +116,7 @@ def _policy_status(
         message = f"CacheNamespace {name} does not exist; create it, or fix spec.cacheNamespaceRef"
         verdict = waiting("CacheNamespaceNotFound", message)
     elif not serving.versions:
-        verdict = waiting("CacheNamespaceNotReady", f"CacheNamespace {name} has no version yet")
+        verdict = _no_version(name)
     else:
         epochs = {key: scope.epoch for key in circles if (scope := serving.issue.scopes.get(key))}
         epoch = epochs.get(f"group/{policy.name}") or short(digest_of([mark(policy), mark(serving.cache)]))
@@ -136,3 +147,7 @@ def _policy_status(
         conflicts=tuple(conflicts[:_MAX_CONFLICTS]),
         enforced=enforced,
     )
+
+
+def _no_version(cache: str) -> Verdict:
+    return waiting("CacheNamespaceNotReady", f"CacheNamespace {cache} has no version yet")

@@ -26,7 +26,7 @@ def tenant(name, verdict=None):
 
 async def test_the_newest_status_goes_first_and_a_step_on_the_way_goes_last():
     kube = Recorder()
-    reporter = Reporter(kube, turns=asyncio.Semaphore(1), wake=lambda: None)
+    reporter = Reporter(kube, turns=asyncio.Semaphore(1), backlog=lambda: False, wake=lambda: None)
     for resource, verdict in [
         (tenant("replaced"), WAITING),
         (tenant("done"), READY),
@@ -42,3 +42,19 @@ async def test_the_newest_status_goes_first_and_a_step_on_the_way_goes_last():
         ("done", "Enforced"),
         ("on-its-way", "NotConfirmed"),
     ]
+
+
+async def test_a_backlog_holds_back_only_steps_on_the_way_and_only_while_it_lasts():
+    kube, turn = Recorder(), asyncio.Semaphore(1)
+    reporter = Reporter(kube, turns=asyncio.Semaphore(1), backlog=turn.locked, wake=lambda: None)
+    async with turn:
+        for resource in tenant("replaced"), tenant("on-its-way"), tenant("no-longer-ready", READY):
+            reporter.report(resource, status(resource, WAITING))
+        await asyncio.sleep(0)
+        reporter.report(tenant("replaced"), status(tenant("replaced"), READY))
+        await asyncio.sleep(0)
+        assert kube.written == [("no-longer-ready", "NotConfirmed"), ("replaced", "Enforced")]
+    async with asyncio.timeout(10):
+        while len(kube.written) < 3:
+            await asyncio.sleep(0.05)
+    assert kube.written[2:] == [("on-its-way", "NotConfirmed")]

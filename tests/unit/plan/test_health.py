@@ -30,3 +30,11 @@ def test_a_policy_that_cannot_be_read_turns_reuse_off_and_says_so(sim):
     ).settle()
     assert len({salt, sim.salt("a"), sim.salt("a"), 401, 403}) == 5
     assert sim.status("SharingPolicy", "new", "Stalled")["reason"] == "InvalidSpec"
+
+
+def test_a_tenant_is_not_ready_before_the_cache_namespace_that_selects_it_has_a_version(sim):
+    model = sim.sources.pop("hf://org/base")
+    assert sim.serve("a").status("Tenant", "a", "Reconciling")["reason"] == "CacheNamespaceNotReady"
+    sim.sources["hf://org/base"] = model
+    assert sim.settle().status("Tenant", "a")["reason"] == "Enforced"
+    assert sim.delete("SharingPolicy", "everyone").settle().status("Tenant", "a")["reason"] == "NotAdmitted"
