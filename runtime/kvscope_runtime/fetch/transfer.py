@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -11,6 +12,9 @@ from pathlib import Path
 from kvscope_runtime.contract.files import File, seal_time
 from kvscope_runtime.fetch.errors import Cancelled
 from kvscope_runtime.fetch.reader import CHUNK_SIZE, Reader, mismatch, read_exactly
+
+_HASH_QUEUE = 8
+"""Batches that may wait to be hashed, so that the hashing thread never waits for the next."""
 
 
 def transfer(reader: Reader, file: File, target: Path, *, stop: threading.Event, durable: bool) -> None:
@@ -40,7 +44,7 @@ def _complete(reader: Reader, file: File, target: Path, stop: threading.Event) -
     if offset >= file.size:
         return hasher.hexdigest()
     # Hashing releases the GIL, so a second thread hides its cost behind the download.
-    hashing: Future[None] | None = None
+    hashing: deque[Future[None]] = deque()
     with (
         target.open("r+b") as output,
         closing(read_exactly(reader, file, offset)) as chunks,
@@ -48,9 +52,9 @@ def _complete(reader: Reader, file: File, target: Path, stop: threading.Event) -
     ):
         output.seek(offset)
         for batch in _batches(chunks, stop):
-            if hashing:
-                hashing.result()
-            hashing = helper.submit(hasher.update, batch)
+            if len(hashing) == _HASH_QUEUE:
+                hashing.popleft().result()
+            hashing.append(helper.submit(hasher.update, batch))
             output.write(batch)
     return hasher.hexdigest()
 
