@@ -8,9 +8,9 @@ A block of the trace becomes a block of 4 tokens, which changes no decision and 
 import sys
 from pathlib import Path
 
-from kvscope.simulate import replay
-from kvscope.simulate.tenants import assign_tenants, salted
-from kvscope.simulate.trace import read_trace
+from kvscope.cli.simulate import replay
+from kvscope.cli.simulate.tenants import assign_tenants, salted
+from kvscope.cli.simulate.trace import read_trace
 from kvscope_runtime.contract.bundle import Budget
 from tests.support.rig import Rig, policy, stamp
 

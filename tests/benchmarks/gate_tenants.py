@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from kvscope_runtime.contract.bundle import TokenRule
 from kvscope_runtime.contract.identity import identity_digest
-from kvscope_runtime.gate.headers import RequestHeaders
-from kvscope_runtime.gate.pod import Pod
-from kvscope_runtime.gate.watcher import BundleWatcher
+from kvscope_runtime.gate.access.headers import RequestHeaders
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.sync.watcher import BundleWatcher
 from tests.support import bundles
 
 KEY = rsa.generate_private_key(65537, 2048)
@@ -54,7 +54,7 @@ def main():
     print("| Tenants | API key | New RS256 token | Token seen before | From the file's change to enforcing |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        pod, file = Pod(name="pod", identity=identity_digest({})), Path(folder, "bundle")
+        pod, file = PodState(name="pod", identity=identity_digest({})), Path(folder, "bundle")
         file.write_bytes(bundles.bundle(serial=0).pack())
         BundleWatcher(file, pod).start()
         for count in 10, 100, 5000:

@@ -9,9 +9,9 @@ import argparse
 import statistics
 from pathlib import Path
 
-from kvscope.simulate import replay
-from kvscope.simulate.tenants import assign_tenants, salted
-from kvscope.simulate.trace import read_trace
+from kvscope.cli.simulate import replay
+from kvscope.cli.simulate.tenants import assign_tenants, salted
+from kvscope.cli.simulate.trace import read_trace
 from tests.support import workloads
 
 HEADLINE = (1000, 2000, 4000)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from kvscope.sandbox.hub import Reply
+from kvscope.sandbox.hub import HubReply
 from kvscope.sandbox.processes import Process
 from kvscope.sandbox.resources import policy, resource
 from tests.support.api_proxy import ApiProxy, is_write, refusal
@@ -220,7 +220,7 @@ def test_a_source_that_hangs_fails_or_flaps_delays_nothing_else_and_skips_no_ver
     released.set()
 
     good = stage.status("model/base", "Resolved")["resolved"]
-    hub.intercept = lambda request, reply: Reply(429, {"Retry-After": "4"})
+    hub.intercept = lambda request, reply: HubReply(429, {"Retry-After": "4"})
     eventually(lambda: stage.status("model/base", resolved=good)["conditions"][0]["status"] == "False")
     began, asked = time.monotonic(), len(hub.requests)
     stage.kubectl("delete", "tenant/a", "adapter/support", "model/hangs")

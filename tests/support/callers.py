@@ -2,9 +2,9 @@
 
 import time
 
-from kvscope_runtime.gate import salts
-from kvscope_runtime.gate.errors import Refusal
-from kvscope_runtime.gate.headers import RequestHeaders
+from kvscope_runtime.gate.access import salts
+from kvscope_runtime.gate.access.errors import Refusal
+from kvscope_runtime.gate.access.headers import RequestHeaders
 
 
 def salt_of(policy, key, headers=()):

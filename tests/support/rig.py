@@ -26,8 +26,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvscope_runtime.contract.bundle import Budget
 from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
-from kvscope_runtime.vllm_bridge import wire
-from kvscope_runtime.vllm_bridge.scheduler import ScopedScheduler
+from kvscope_runtime.vllm_bridge.compat import wire
+from kvscope_runtime.vllm_bridge.engine_core.scheduler import ScopedScheduler
 from tests.support.models import tiny_model, write_files
 
 NEWER = hasattr(kv, "KVCacheGroup")

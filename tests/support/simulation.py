@@ -7,16 +7,16 @@ import json
 
 from kvscope.api import names
 from kvscope.controllers.gather import decode_child, decode_entries, decode_resource
-from kvscope.plan.lookups import Answer, ContentLookup, ImageLookup
+from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup
+from kvscope.plan.core.verdicts import waiting
+from kvscope.plan.core.world import Contact, Defaults, Unreadable, World
+from kvscope.plan.core.writes import Apply, Delete
 from kvscope.plan.namespace import plan_namespace
-from kvscope.plan.verdicts import waiting
-from kvscope.plan.world import Contact, Defaults, Unreadable, World
-from kvscope.plan.writes import Apply, Delete
 from kvscope.sandbox.resources import policy, resource, tenant
 from kvscope_runtime.contract.artifacts import Artifact
 from kvscope_runtime.contract.files import File, is_selected
 from kvscope_runtime.contract.pod import PodReport
-from kvscope_runtime.gate.policy import Policy
+from kvscope_runtime.gate.access.policy import Policy
 from tests.support.callers import salt_of
 from tests.support.cluster import merged
 from tests.support.operator import ENGINE_IMAGE, RUNTIME_IMAGE

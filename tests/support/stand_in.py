@@ -18,7 +18,7 @@ from kvscope.api import names
 from kvscope.controllers.kube import ApiError, Kube, path_of
 from kvscope_runtime.contract import pod as contract
 from kvscope_runtime.contract.bundle import Bundle
-from kvscope_runtime.gate.policy import Policy
+from kvscope_runtime.gate.access.policy import Policy
 
 READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 UNSCHEDULABLE = {

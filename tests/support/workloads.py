@@ -7,7 +7,7 @@ import heapq
 import itertools
 import random
 
-from kvscope.simulate.trace import Numbering, Prompt
+from kvscope.cli.simulate.trace import Numbering, Prompt
 
 BLOCK_SIZE = 512
 

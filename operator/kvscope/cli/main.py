@@ -1,15 +1,27 @@
-"""Builds the command line from the modules in `commands`."""
+"""Builds the command line. Each command offers `register(app)`, and imports its work lazily."""
 
-import importlib
-import pkgutil
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvscope.cli import commands
+from kvscope.cli import demo, operator, sandbox, validate
+from kvscope.cli.actions import command as actions
+from kvscope.cli.diff import command as diff
+from kvscope.cli.explain import command as explain
 from kvscope.cli.group import KubectlGroup
+from kvscope.cli.history import command as history
+from kvscope.cli.key import command as key
+from kvscope.cli.simulate import command as simulate
+from kvscope.cli.status import command as status
+from kvscope.cli.top import command as top
+from kvscope.cli.verify import command as verify
+
+_COMMANDS = (
+    *(actions, demo, diff, explain, history, key, operator),
+    *(sandbox, simulate, status, top, validate, verify),
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,8 +52,8 @@ def build() -> typer.Typer:
         # Locals stay out of tracebacks because they may hold keys.
         pretty_exceptions_show_locals=False,
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    for command in _COMMANDS:
+        command.register(app)
     return app
 
 

@@ -1,12 +1,13 @@
 """The options that commands share, spelled as kubectl spells them. Cheap to import, as `--help` needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from kvscope.cli.cluster.target import Target
 
 KUBECTL_FLAGS = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
 """Each takes a value, and may stand before the command as well as after it."""
@@ -19,20 +20,11 @@ class Format(StrEnum):
     json = "json"
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where to look. The kubeconfig decides what is left out."""
-
-    namespace: str | None = None
-    context: str | None = None
-    kubeconfig: Path | None = None
-
-
 def names_of(*kinds: str) -> Callable[[typer.Context, str], list[str]]:
     """Completes the names of live objects, as `kind/name` if there are several kinds."""
 
     def complete(ctx: typer.Context, incomplete: str) -> list[str]:
-        from kvscope.cli.completion import live_names
+        from kvscope.cli.cluster.names import live_names
 
         target = Target(*(ctx.params.get(name) for name in ("namespace", "context", "kubeconfig")))
         return [name for name in live_names(target, kinds) if name.startswith(incomplete)]

@@ -8,9 +8,9 @@ from kvscope.api import names
 from kvscope.controllers import metrics
 from kvscope.controllers.events import emit
 from kvscope.controllers.kube import ApiError, Kube
-from kvscope.plan.verdicts import Blocked, Verdict, stalled, waiting
-from kvscope.plan.world import Child, Manifest
-from kvscope.plan.writes import Adopt, Apply, Delete, SetServing, Write, covers, owner_references
+from kvscope.plan.core.verdicts import Blocked, Verdict, stalled, waiting
+from kvscope.plan.core.world import Child, Manifest
+from kvscope.plan.core.writes import Adopt, Apply, Delete, SetServing, Write, covers, owner_references
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from yarl import URL
 from kvscope.api import names
 from kvscope.controllers import metrics
 from kvscope.controllers.kube import ApiError, Kube
-from kvscope.plan.world import Contact
-from kvscope.plan.writes import Expectation
+from kvscope.plan.core.world import Contact
+from kvscope.plan.core.writes import Expectation
 from kvscope_runtime.contract.pod import ADMIN_PORT, STATUS_PATH, PodReport
 
 _AT_REST, _WHILE_BUSY = 5.0, 0.5

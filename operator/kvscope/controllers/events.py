@@ -5,8 +5,8 @@ import time
 
 from kvscope.api import names
 from kvscope.controllers.kube import ApiError, Kube
-from kvscope.plan.verdicts import timestamp
-from kvscope.plan.writes import Event
+from kvscope.plan.core.verdicts import timestamp
+from kvscope.plan.core.writes import Event
 
 logger = logging.getLogger(__name__)
 

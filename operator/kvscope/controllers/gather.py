@@ -22,8 +22,8 @@ from kvscope.api.kinds import KINDS
 from kvscope.controllers.kube import Kube
 from kvscope.controllers.memory import compact
 from kvscope.plan import bundles
-from kvscope.plan.stored import Record
-from kvscope.plan.world import Child, Manifest, Unreadable, World
+from kvscope.plan.core.stored import RollRecord
+from kvscope.plan.core.world import Child, Manifest, Unreadable, World
 
 
 class Collection(NamedTuple):
@@ -193,7 +193,7 @@ def decode_child(manifest: Manifest) -> Child:
     """What cannot be decoded stays a bare child: a bundle is then written anew, a record reported."""
     try:
         if manifest["kind"] == "ControllerRevision":
-            return Child(manifest, record=Record.model_validate(manifest.pop("data")))
+            return Child(manifest, record=RollRecord.model_validate(manifest.pop("data")))
         if manifest["kind"] == "Secret":
             stored = bundles.unpack(manifest.pop("data"))
             compact(vars(stored))

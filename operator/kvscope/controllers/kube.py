@@ -18,7 +18,7 @@ from kubernetes.aio.client.configuration import Configuration
 from kvscope.api import names
 from kvscope.api.kinds import KINDS
 from kvscope.controllers import metrics
-from kvscope.plan.world import Manifest
+from kvscope.plan.core.world import Manifest
 
 RESOURCES = {
     **{kind: (names.API_VERSION, model.plural) for kind, model in KINDS.items()},

@@ -9,7 +9,7 @@ import time
 from datetime import UTC, datetime
 
 from kvscope.controllers.kube import ApiError, Kube
-from kvscope.plan.world import Manifest
+from kvscope.plan.core.world import Manifest
 
 logger = logging.getLogger(__name__)
 

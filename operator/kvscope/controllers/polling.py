@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from kvscope.controllers import metrics
-from kvscope.plan.lookups import Answer, Lookup
-from kvscope.plan.verdicts import stalled, waiting
+from kvscope.plan.core.lookups import Answer, Lookup
+from kvscope.plan.core.verdicts import stalled, waiting
 from kvscope.sources.protocol import SourceError
 
 logger = logging.getLogger(__name__)

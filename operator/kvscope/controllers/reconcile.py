@@ -27,10 +27,10 @@ from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.root_key import RootKey
 from kvscope.controllers.settings import Settings
 from kvscope.controllers.watches import WatchHealth
+from kvscope.plan.core.verdicts import Verdict
+from kvscope.plan.core.world import Defaults, World
+from kvscope.plan.core.writes import Write
 from kvscope.plan.namespace import Plan, plan_namespace
-from kvscope.plan.verdicts import Verdict
-from kvscope.plan.world import Defaults, World
-from kvscope.plan.writes import Write
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from kvscope.api.model import Model
 from kvscope.controllers import metrics
 from kvscope.controllers.events import emit
 from kvscope.controllers.kube import ApiError, Kube
-from kvscope.plan.writes import Event
+from kvscope.plan.core.writes import Event
 
 logger = logging.getLogger(__name__)
 

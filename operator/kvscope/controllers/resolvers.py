@@ -12,7 +12,7 @@ from kvscope.api.base import seconds
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.settings import Settings
 from kvscope.controllers.source_jobs import resolve_in_job
-from kvscope.plan.lookups import ContentLookup, ImageLookup, KeysLookup, Lookup, artifact_of
+from kvscope.plan.core.lookups import ContentLookup, ImageLookup, KeysLookup, Lookup, artifact_of
 from kvscope.sources.image import resolve_image
 from kvscope.sources.keys import fetch_key_set
 from kvscope.sources.protocol import SourceError, SourceRequest

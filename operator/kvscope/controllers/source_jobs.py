@@ -8,10 +8,10 @@ import secrets
 from kvscope.api.base import seconds
 from kvscope.api.source import SourceJob
 from kvscope.controllers.kube import Kube, path_of
-from kvscope.plan import pods
-from kvscope.plan.health import pod_trouble
-from kvscope.plan.lookups import ContentLookup
-from kvscope.plan.world import Child, Manifest
+from kvscope.plan.core.lookups import ContentLookup
+from kvscope.plan.core.world import Child, Manifest
+from kvscope.plan.rollout import pods
+from kvscope.plan.status.health import pod_trouble
 from kvscope.sources.job import ENV_JOB_INPUT, JobInput, parse_result
 from kvscope.sources.protocol import SourceError, SourceRequest
 from kvscope_runtime.contract.artifacts import Artifact

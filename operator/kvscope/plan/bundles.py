@@ -7,18 +7,18 @@ from kvscope.api.base import seconds
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.sharing_policy import magnitude
 from kvscope.api.source import Location, Pin
-from kvscope.plan import adapters
-from kvscope.plan.credentials import Directory
-from kvscope.plan.fleet import Fleet
-from kvscope.plan.lookups import artifact_of, files_of
-from kvscope.plan.pins import access_to
-from kvscope.plan.prefixes import read_prefixes
-from kvscope.plan.roster import MAX_CREDENTIALS, Roster, build_roster
-from kvscope.plan.scopes import derive, draw_scopes, with_secret
-from kvscope.plan.sharing import Sharing
-from kvscope.plan.stored import LEDGER_KEY, BundleSet, Ledger, Version
-from kvscope.plan.verdicts import Blocked, Caution
-from kvscope.plan.world import World
+from kvscope.plan.access.credentials import Directory
+from kvscope.plan.access.roster import MAX_CREDENTIALS, Roster, build_roster
+from kvscope.plan.access.scopes import derive, draw_scopes, with_secret
+from kvscope.plan.access.sharing import Sharing
+from kvscope.plan.content import adapters
+from kvscope.plan.content.pins import access_to
+from kvscope.plan.content.prefixes import read_prefixes
+from kvscope.plan.core.fleet import Fleet
+from kvscope.plan.core.lookups import artifact_of, files_of
+from kvscope.plan.core.stored import LEDGER_KEY, BundleSet, Ledger, Version
+from kvscope.plan.core.verdicts import Blocked, Caution
+from kvscope.plan.core.world import World
 from kvscope_runtime.contract import bundle, pod
 from kvscope_runtime.contract.artifacts import Access, Download, FetchPlan
 from kvscope_runtime.contract.files import Role

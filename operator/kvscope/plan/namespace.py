@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvscope.api.common import Resource, Status
-from kvscope.plan.access_status import access_statuses
-from kvscope.plan.adapter_status import adapter_statuses
-from kvscope.plan.cache_status import cache_status
-from kvscope.plan.credentials import Directory, read_directory
-from kvscope.plan.fleet import Fleet
-from kvscope.plan.pins import model_status
+from kvscope.plan.access.credentials import Directory, read_directory
+from kvscope.plan.access.sharing import decide_all
+from kvscope.plan.content.pins import model_status
+from kvscope.plan.core.fleet import Fleet
+from kvscope.plan.core.verdicts import stalled, summarise
+from kvscope.plan.core.world import Unreadable, World
 from kvscope.plan.serving import Serving, plan_serving
-from kvscope.plan.sharing import decide_all
-from kvscope.plan.verdicts import stalled, summarise
-from kvscope.plan.world import Unreadable, World
+from kvscope.plan.status.access_status import access_statuses
+from kvscope.plan.status.adapter_status import adapter_statuses
+from kvscope.plan.status.cache_status import cache_status
 
 
 @dataclass

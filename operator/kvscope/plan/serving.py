@@ -10,16 +10,26 @@ from kvscope.api import names
 from kvscope.api.base import seconds
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.cache_namespace_status import Pending
-from kvscope.plan import adapters, workload
+from kvscope.plan.access.credentials import Directory
+from kvscope.plan.access.sharing import Sharing
 from kvscope.plan.bundles import Issue, issue_bundles
-from kvscope.plan.credentials import Directory
-from kvscope.plan.fleet import Fleet, Pod
-from kvscope.plan.sharing import Sharing
-from kvscope.plan.stored import Record, Version
-from kvscope.plan.verdicts import Blocked, Verdict, listing
-from kvscope.plan.versions import approval_digest, is_approved, source_claims, wanted_record
-from kvscope.plan.world import World
-from kvscope.plan.writes import Adopt, Apply, Delete, Event, Expectation, SetServing, Write, apply_if_changed
+from kvscope.plan.content import adapters
+from kvscope.plan.core.fleet import Fleet, ServingPod
+from kvscope.plan.core.stored import RollRecord, Version
+from kvscope.plan.core.verdicts import Blocked, Verdict, listing
+from kvscope.plan.core.world import World
+from kvscope.plan.core.writes import (
+    Adopt,
+    Apply,
+    Delete,
+    Event,
+    Expectation,
+    SetServing,
+    Write,
+    apply_if_changed,
+)
+from kvscope.plan.rollout import workload
+from kvscope.plan.rollout.versions import approval_digest, is_approved, source_claims, wanted_record
 from kvscope_runtime.contract.encoding import short
 
 
@@ -32,7 +42,7 @@ class Serving:
     sharing: Sharing
     lineup: adapters.Lineup
     issue: Issue
-    roll: Record | None
+    roll: RollRecord | None
     """What the spec asks for, when that is not the current record."""
     blocked: Verdict | None
     """Why the spec cannot be rolled to."""
@@ -48,7 +58,7 @@ class Serving:
         current = self.fleet.history.current
         return self.versions[short(current.version.digest)] if current else None
 
-    def has_confirmed(self, pod: Pod) -> bool:
+    def has_confirmed(self, pod: ServingPod) -> bool:
         bundles = self.issue.bundles.get(pod.identity)
         return bundles is not None and pod.report is not None and pod.report.serial == bundles.bundle.serial
 
@@ -68,7 +78,7 @@ def plan_serving(
     cache: CacheNamespace, world: World, fleet: Fleet, directory: Directory, sharing: Sharing
 ) -> Serving:
     current = fleet.history.current
-    wanted: Record | None
+    wanted: RollRecord | None
     try:
         wanted, blocked = wanted_record(cache, world, fleet.history, fleet.running), None
     except Blocked as error:
@@ -169,7 +179,7 @@ def _fence_writes(serving: Serving) -> list[Write]:
     return writes
 
 
-def _is_lagging(serving: Serving, pod: Pod) -> bool:
+def _is_lagging(serving: Serving, pod: ServingPod) -> bool:
     bundles = serving.issue.bundles.get(pod.identity)
     if bundles is None:
         # Neither a record nor a bundle is left of its version, so no policy can reach it.
@@ -195,7 +205,7 @@ def _expectations(serving: Serving) -> dict[str, Expectation]:
     }
 
 
-def _record_write(serving: Serving, record: Record) -> Write:
+def _record_write(serving: Serving, record: RollRecord) -> Write:
     cache, history = serving.cache, serving.fleet.history
     restart = history.current is not None and history.current.version.number == record.version.number
     event = Event(

@@ -33,7 +33,7 @@ class Request:
 
 
 @dataclass
-class Reply:
+class HubReply:
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes | Path = b""
@@ -51,7 +51,7 @@ class Hub:
         self.page_size = page_size
         self.repositories: dict[str, Repository] = {}
         self.requests: list[Request] = []
-        self.intercept: Callable[[Request, Reply], Reply] | None = None
+        self.intercept: Callable[[Request, HubReply], HubReply] | None = None
         """Is given each reply before it is sent, and returns the one to send. It may block."""
         self._server = _Server((address, port), self)
         self.port = self._server.server_port
@@ -72,12 +72,12 @@ class Hub:
     def commit(self, name: str, files: Mapping[str, bytes | Path | None], *, branch: str = "main") -> str:
         return self.repository(name).commit(files, branch=branch)
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: Request) -> HubReply:
         self.requests.append(request)
         reply = self._route(request)
         return self.intercept(request, reply) if self.intercept else reply
 
-    def _route(self, request: Request) -> Reply:
+    def _route(self, request: Request) -> HubReply:
         match = next(filter(None, (route.fullmatch(request.path) for route in (_INFO, _TREE, _FILE))), None)
         if match is None:
             return _error(404, "Sorry, we can't find the page you are looking for.")
@@ -98,7 +98,7 @@ class Hub:
             return self._tree(request, files)
         return _download(request, files.get(unquote(match["path"])), commit=commit)
 
-    def _tree(self, request: Request, files: Mapping[str, Blob]) -> Reply:
+    def _tree(self, request: Request, files: Mapping[str, Blob]) -> HubReply:
         folders = sorted({str(folder) for path in files for folder in Path(path).parents[:-1]})
         entries: list[dict[str, object]] = [
             {"type": "directory", "path": name, "size": 0, "oid": hashlib.sha1(name.encode()).hexdigest()}
@@ -116,7 +116,7 @@ class Hub:
         return reply
 
 
-def _refusal(repository: Repository | None, request: Request) -> Reply | None:
+def _refusal(repository: Repository | None, request: Request) -> HubReply | None:
     """Like the real hub, it tells a stranger the same about a private repository and a missing one."""
     offered = request.headers.get("authorization")
     if repository and (repository.token is None or offered == f"Bearer {repository.token}"):
@@ -128,7 +128,7 @@ def _refusal(repository: Repository | None, request: Request) -> Reply | None:
     return _error(404, "Repository not found", code="RepoNotFound")
 
 
-def _download(request: Request, blob: Blob | None, *, commit: str) -> Reply:
+def _download(request: Request, blob: Blob | None, *, commit: str) -> HubReply:
     if blob is None:
         return _error(404, "Entry not found", code="EntryNotFound")
     etag = f'"{blob.sha256 if blob.lfs else blob.oid}"'
@@ -137,19 +137,19 @@ def _download(request: Request, blob: Blob | None, *, commit: str) -> Reply:
         headers |= {"X-Linked-Etag": etag, "X-Linked-Size": str(blob.size)}
     wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))
     if wanted is None:
-        return Reply(200, headers, blob.content)
+        return HubReply(200, headers, blob.content)
     first, last = int(wanted[1]), min(int(wanted[2] or blob.size), blob.size - 1)
     if first > last:
-        return Reply(416, {"Content-Range": f"bytes */{blob.size}"})
+        return HubReply(416, {"Content-Range": f"bytes */{blob.size}"})
     headers["Content-Range"] = f"bytes {first}-{last}/{blob.size}"
-    return Reply(206, headers, blob.content, offset=first, length=last - first + 1)
+    return HubReply(206, headers, blob.content, offset=first, length=last - first + 1)
 
 
-def _json(value: object, status: int = 200) -> Reply:
-    return Reply(status, {"Content-Type": "application/json"}, json.dumps(value).encode())
+def _json(value: object, status: int = 200) -> HubReply:
+    return HubReply(status, {"Content-Type": "application/json"}, json.dumps(value).encode())
 
 
-def _error(status: int, message: str, *, code: str | None = None) -> Reply:
+def _error(status: int, message: str, *, code: str | None = None) -> HubReply:
     reply = _json({"error": message}, status)
     reply.headers |= {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {})
     return reply

@@ -14,7 +14,7 @@ from pathlib import Path
 from kvscope.api.crds import crds
 from kvscope.sandbox.control_plane import ControlPlane
 from kvscope.sandbox.node.images import ENGINE_IMAGE, RUNTIME_IMAGE, runtime_variables
-from kvscope.sandbox.node.node import Node
+from kvscope.sandbox.node.node import LocalNode
 from kvscope.sandbox.processes import Process, answers, free_port
 
 OPERATOR_NAMESPACE = "kvscope-system"
@@ -36,7 +36,7 @@ def _start_operator(plane: ControlPlane, address: str) -> Process:
     return Process(command, log=plane.folder / "logs" / "operator.log", env=variables, cwd=plane.folder)
 
 
-async def _keep_operator_running(plane: ControlPlane, node: Node) -> None:
+async def _keep_operator_running(plane: ControlPlane, node: LocalNode) -> None:
     await node.registered.wait()
     address = f"127.0.0.1:{free_port()}"
     ready = plane.folder / "ready.json"
@@ -51,7 +51,7 @@ async def _keep_operator_running(plane: ControlPlane, node: Node) -> None:
 
 
 async def _serve(plane: ControlPlane) -> None:
-    node = Node(plane)
+    node = LocalNode(plane)
     async with asyncio.TaskGroup() as group:
         group.create_task(node.run())
         group.create_task(_keep_operator_running(plane, node))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from kvscope.sources.protocol import Entry, SourceError
+from kvscope.sources.protocol import ListedFile, SourceError
 from kvscope_runtime.contract.files import ADAPTER_FILES, Role, part_of
 from kvscope_runtime.fetch.reader import Reader, read_exactly
 
@@ -18,7 +18,7 @@ _MAX_JSON_VALUES = 1_000_000  # The largest models have about 200,000 tensors.
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def check_marker(marker: Entry | None, entries: Sequence[Entry], *, name: str) -> None:
+def check_marker(marker: ListedFile | None, entries: Sequence[ListedFile], *, name: str) -> None:
     if marker is None:
         raise SourceError("UploadNotFinished", f"the ready marker {name!r} is missing; write it last")
     # The marker of last night's upload is still there while tonight's is under way.
@@ -30,7 +30,7 @@ def check_marker(marker: Entry | None, entries: Sequence[Entry], *, name: str) -
             )
 
 
-def check_names(entries: Sequence[Entry], role: Role) -> None:
+def check_names(entries: Sequence[ListedFile], role: Role) -> None:
     paths = {entry.path for entry in entries}
     if len(paths) < len(entries):
         raise SourceError("InvalidContent", "the source lists one file name twice; upload it again")
@@ -58,7 +58,7 @@ def _check_model_names(paths: set[str]) -> None:
             raise _incomplete(f"has {found} of the {total} shards of {stem}")
 
 
-def check_indexes(reader: Reader, entries: Sequence[Entry]) -> None:
+def check_indexes(reader: Reader, entries: Sequence[ListedFile]) -> None:
     """Also keeps an index from leading vLLM to a file that is not part of the digest."""
     paths = {entry.path for entry in entries}
     for index in entries:
@@ -76,7 +76,7 @@ def check_indexes(reader: Reader, entries: Sequence[Entry]) -> None:
             )
 
 
-def check_not_truncated(reader: Reader, weights: Entry) -> None:
+def check_not_truncated(reader: Reader, weights: ListedFile) -> None:
     """A safetensors file says how long it is, so a copy that stopped midway shows in its first bytes."""
     start = _head(reader, weights, len(_LFS_POINTER))
     if start == _LFS_POINTER:
@@ -101,7 +101,7 @@ def _parse(data: bytes) -> Any:
     return json.loads(data)
 
 
-def _head(reader: Reader, entry: Entry, size: int) -> bytes:
+def _head(reader: Reader, entry: ListedFile, size: int) -> bytes:
     data = bytearray()
     with closing(read_exactly(reader, entry)) as chunks:
         for chunk in chunks:

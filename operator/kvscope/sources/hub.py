@@ -11,7 +11,7 @@ from huggingface_hub import constants, set_client_factory
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.hf_api import HfApi, RepoFile
 
-from kvscope.sources.protocol import MAX_LISTED, Entry, Pin, Source, SourceError, too_many_files
+from kvscope.sources.protocol import MAX_LISTED, ListedFile, PinnedSource, Source, SourceError, too_many_files
 from kvscope_runtime.fetch.errors import unexpected_answer
 from kvscope_runtime.fetch.hub import HubReader
 from kvscope_runtime.fetch.locations import HubRepo
@@ -46,7 +46,7 @@ class HubSource(HubReader, Source):
     _names: frozenset[str] = frozenset()
     """The commit's files according to its summary, against which the paged listing is checked."""
 
-    def pin(self) -> Pin:
+    def pin(self) -> PinnedSource:
         alias = self.repo.revision
         with self._api() as api:
             info = api.model_info(self.repo.name, revision=alias)
@@ -56,9 +56,11 @@ class HubSource(HubReader, Source):
         if not is_commit or (re.fullmatch(r"[0-9a-f]{40}", alias) and alias != commit):
             raise unexpected_answer(self.web.subject, "no commit, or another than the one asked for")
         self.repo = HubRepo(self.repo.name, commit)
-        return Pin(f"hf://{self.repo.name}@{commit}", commit if alias == commit else f"{alias}@{commit}")
+        return PinnedSource(
+            f"hf://{self.repo.name}@{commit}", commit if alias == commit else f"{alias}@{commit}"
+        )
 
-    def entries(self, wanted: Callable[[str], bool]) -> list[Entry]:
+    def entries(self, wanted: Callable[[str], bool]) -> list[ListedFile]:
         entries = []
         with self._api() as api:
             tree = api.list_repo_tree(self.repo.name, revision=self.repo.revision, recursive=True)
@@ -71,19 +73,19 @@ class HubSource(HubReader, Source):
             raise unexpected_answer(self.web.subject, f"a listing that lacks {min(missing)[:200]!r}")
         return entries
 
-    def _entry(self, item: RepoFile) -> Entry:
+    def _entry(self, item: RepoFile) -> ListedFile:
         if item.lfs is None:
             if item.size > _PLAIN_FILE_LIMIT:
                 raise SourceError(
                     "InvalidContent", f"the hub gives no SHA-256 for {item.path!r}; store it with Git LFS"
                 )
-            return Entry(item.path, item.size, item.blob_id)
+            return ListedFile(item.path, item.size, item.blob_id)
         if "*" in item.lfs.sha256:  # How the hub lists a gated repository to those who may not read it.
             raise SourceError(
                 "AccessDenied",
                 f"{self.web.subject} is gated; accept its terms on the hub, and give that account's token",
             )
-        return Entry(item.path, item.lfs.size, item.blob_id, item.lfs.sha256)
+        return ListedFile(item.path, item.lfs.size, item.blob_id, item.lfs.sha256)
 
     @contextmanager
     def _api(self) -> Iterator[HfApi]:

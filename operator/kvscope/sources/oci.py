@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, Field, ValidationError
 
-from kvscope.sources.protocol import Entry, Pin, Source, SourceError
+from kvscope.sources.protocol import ListedFile, PinnedSource, Source, SourceError
 from kvscope_runtime.contract.artifacts import Access
 from kvscope_runtime.fetch.errors import unexpected_answer
-from kvscope_runtime.fetch.locations import Reference
+from kvscope_runtime.fetch.locations import OciReference
 from kvscope_runtime.fetch.registry import DIGEST, RegistryReader
 
 _MAX_PLATFORMS = 16
@@ -40,19 +40,21 @@ class _Manifest(BaseModel):
 
 
 class OciSource(RegistryReader, Source):
-    def __init__(self, reference: Reference, *, endpoint: str | None, access: Access, timeout: float) -> None:
+    def __init__(
+        self, reference: OciReference, *, endpoint: str | None, access: Access, timeout: float
+    ) -> None:
         super().__init__(reference, endpoint=endpoint, access=access, timeout=timeout)
         self._reference = reference
         self._digest = ""
 
-    def pin(self) -> Pin:
+    def pin(self) -> PinnedSource:
         reference = self._reference
         tag = reference.tag or "latest"
         self._digest = reference.digest or self.registry.digest(tag)
         revision = self._digest if reference.digest and not reference.tag else f"{tag}@{self._digest}"
-        return Pin(f"oci://{reference.name}@{self._digest}", revision)
+        return PinnedSource(f"oci://{reference.name}@{self._digest}", revision)
 
-    def entries(self, wanted: Callable[[str], bool]) -> list[Entry]:
+    def entries(self, wanted: Callable[[str], bool]) -> list[ListedFile]:
         top = self._manifest(self._digest)
         if not top.manifests:
             return self._files(top, wanted)
@@ -72,7 +74,7 @@ class OciSource(RegistryReader, Source):
         except ValidationError:
             raise unexpected_answer(self._reference.name, "a manifest that cannot be read") from None
 
-    def _files(self, manifest: _Manifest, wanted: Callable[[str], bool]) -> list[Entry]:
+    def _files(self, manifest: _Manifest, wanted: Callable[[str], bool]) -> list[ListedFile]:
         layers = [layer for layer in manifest.layers or () if layer.path]
         packed = [layer.path for layer in layers if layer.is_archive]
         if len(packed) == len(layers) or any(
@@ -84,7 +86,7 @@ class OciSource(RegistryReader, Source):
                 "own, as `oras push REFERENCE *.json *.safetensors` does",
             )
         return [
-            Entry(layer.path, layer.size, layer.digest, layer.digest.removeprefix("sha256:"))
+            ListedFile(layer.path, layer.size, layer.digest, layer.digest.removeprefix("sha256:"))
             for layer in layers
             if wanted(layer.path)
         ]

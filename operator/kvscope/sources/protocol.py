@@ -30,7 +30,7 @@ class SourceRequest(Document):
 
 
 @dataclass(frozen=True)
-class Pin:
+class PinnedSource:
     """The name under which a source keeps one state of the content for good."""
 
     uri: str
@@ -38,7 +38,7 @@ class Pin:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedFile:
     """A file as its source lists it."""
 
     path: str
@@ -51,12 +51,12 @@ class Entry:
 
 
 class Source(Reader, Protocol):
-    def pin(self) -> Pin | None:
+    def pin(self) -> PinnedSource | None:
         """Resolves the alias; later calls see that state. None for a source that is changed in place."""
 
-    def entries(self, wanted: Callable[[str], bool]) -> Iterable[Entry]: ...
+    def entries(self, wanted: Callable[[str], bool]) -> Iterable[ListedFile]: ...
 
-    def warning(self, entries: Iterable[Entry]) -> str | None:
+    def warning(self, entries: Iterable[ListedFile]) -> str | None:
         """Why pinning these is weaker than it could be."""
         return None
 

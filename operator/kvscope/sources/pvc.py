@@ -5,7 +5,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 
-from kvscope.sources.protocol import MAX_LISTED, Entry, Source, too_many_files
+from kvscope.sources.protocol import MAX_LISTED, ListedFile, Source, too_many_files
 from kvscope_runtime.contract.files import is_loaded_folder
 from kvscope_runtime.fetch.claim import ClaimReader
 from kvscope_runtime.fetch.locations import ClaimPath
@@ -24,7 +24,7 @@ class PvcSource(ClaimReader, Source):
     def pin(self) -> None:
         return None
 
-    def entries(self, wanted: Callable[[str], bool]) -> Iterator[Entry]:
+    def entries(self, wanted: Callable[[str], bool]) -> Iterator[ListedFile]:
         for count, path in enumerate(self._walk("")):
             if count == MAX_LISTED:
                 raise too_many_files(MAX_LISTED)
@@ -32,7 +32,7 @@ class PvcSource(ClaimReader, Source):
                 with self.opened(path) as descriptor:
                     status = os.fstat(descriptor)
                 if stat.S_ISREG(status.st_mode):
-                    yield Entry(path, status.st_size, self._ref(status), modified=status.st_mtime)
+                    yield ListedFile(path, status.st_size, self._ref(status), modified=status.st_mtime)
 
     def _ref(self, status: os.stat_result) -> str:
         """The change time is in it because `cp -p` and `rsync -a` set the modification time back."""

@@ -12,7 +12,7 @@ from kvscope_runtime.contract.artifacts import Artifact, names_keys
 from kvscope_runtime.contract.encoding import digest_of
 from kvscope_runtime.fetch import hub
 from kvscope_runtime.fetch.errors import unforeseen
-from kvscope_runtime.fetch.locations import ClaimPath, HubRepo, Reference, parse_uri
+from kvscope_runtime.fetch.locations import ClaimPath, HubRepo, OciReference, parse_uri
 
 _AMAZON_S3 = "https://s3.amazonaws.com"
 
@@ -65,7 +65,7 @@ def _open(request: SourceRequest, endpoint: str | None) -> Source:
     if isinstance(place, HubRepo):
         check_endpoint(endpoint or hub.DEFAULT_ENDPOINT, request.allowed_endpoints)
         return HubSource(place, endpoint=endpoint, access=access, timeout=timeout)
-    if isinstance(place, Reference):
+    if isinstance(place, OciReference):
         check_endpoint(endpoint or f"https://{place.registry}", request.allowed_endpoints)
         return OciSource(place, endpoint=endpoint, access=access, timeout=timeout)
     check_endpoint(endpoint or _AMAZON_S3, request.allowed_endpoints)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kvscope.sources.protocol import MAX_LISTED, Entry, Source, too_many_files
+from kvscope.sources.protocol import MAX_LISTED, ListedFile, Source, too_many_files
 from kvscope_runtime.contract.files import MAX_FILES
 from kvscope_runtime.fetch.bucket import VERSION_REF, BucketReader
 from kvscope_runtime.fetch.reader import PARALLEL_FILES
@@ -17,14 +17,14 @@ class S3Source(BucketReader, Source):
     def pin(self) -> None:
         return None
 
-    def entries(self, wanted: Callable[[str], bool]) -> list[Entry]:
+    def entries(self, wanted: Callable[[str], bool]) -> list[ListedFile]:
         paths = [path for path in self._paths() if wanted(path)]
         if len(paths) > MAX_FILES + 1:  # One may be the ready marker.
             raise too_many_files(MAX_FILES)
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
             return list(pool.map(self._entry, paths))
 
-    def warning(self, entries: Iterable[Entry]) -> str | None:
+    def warning(self, entries: Iterable[ListedFile]) -> str | None:
         if all(entry.ref.startswith(VERSION_REF) for entry in entries):
             return None
         return (
@@ -46,13 +46,13 @@ class S3Source(BucketReader, Source):
                 keys = (item["Key"].removeprefix(self.place.prefix) for item in objects)
                 yield from (key for key in keys if key and not key.endswith("/"))
 
-    def _entry(self, path: str) -> Entry:
+    def _entry(self, path: str) -> ListedFile:
         with self.translated():
             head = self.client.head_object(**self.address(path), ChecksumMode="ENABLED")
         modified = head["LastModified"].timestamp()
         version = head.get("VersionId", "null")  # "null" is the id of an object from before versioning.
         ref = f"etag:{head['ETag']}:{modified:.0f}" if version == "null" else VERSION_REF + version
-        return Entry(path, head["ContentLength"], ref, _whole_sha256(head), modified)
+        return ListedFile(path, head["ContentLength"], ref, _whole_sha256(head), modified)
 
 
 def _whole_sha256(head: dict[str, Any]) -> str | None:

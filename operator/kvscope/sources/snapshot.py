@@ -12,7 +12,7 @@ from operator import attrgetter
 from pydantic import ValidationError
 
 from kvscope.sources import checks
-from kvscope.sources.protocol import Entry, Source, SourceError, SourceRequest, too_many_files
+from kvscope.sources.protocol import ListedFile, Source, SourceError, SourceRequest, too_many_files
 from kvscope_runtime.contract.artifacts import Artifact
 from kvscope_runtime.contract.files import MAX_FILES, File, content_digest, is_selected
 from kvscope_runtime.fetch.reader import PARALLEL_FILES, Stored, read_exactly
@@ -48,7 +48,7 @@ def snapshot(
     )
 
 
-def _list(source: Source, request: SourceRequest) -> Sequence[Entry]:
+def _list(source: Source, request: SourceRequest) -> Sequence[ListedFile]:
     """A marker is content only if it would be so anyway, as an `adapter_config.json` that is written last."""
     marker = request.ready_marker
     selected = partial(is_selected, role=request.role, exclude=request.exclude)
@@ -69,14 +69,14 @@ def _key(file: Stored) -> tuple[str, int, str]:
     return file.path, file.size, file.ref
 
 
-def _describe(source: Source, entry: Entry, *, in_place: bool) -> File:
+def _describe(source: Source, entry: ListedFile, *, in_place: bool) -> File:
     """Only a source that is written in place can show half a file."""
     if in_place and entry.path.endswith(".safetensors"):
         checks.check_not_truncated(source, entry)
     return _file(entry, entry.sha256 or _hash(source, entry))
 
 
-def _file(entry: Entry, sha256: str) -> File:
+def _file(entry: ListedFile, sha256: str) -> File:
     try:
         return File(path=entry.path, size=entry.size, sha256=sha256, ref=entry.ref)
     except ValidationError:
@@ -87,7 +87,7 @@ def _file(entry: Entry, sha256: str) -> File:
         ) from None
 
 
-def _hash(source: Source, entry: Entry) -> str:
+def _hash(source: Source, entry: ListedFile) -> str:
     hasher = hashlib.sha256()
     for chunk in read_exactly(source, entry):
         hasher.update(chunk)

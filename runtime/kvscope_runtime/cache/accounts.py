@@ -1,11 +1,12 @@
-"""Who holds blocks: an `Account` for each scope, and a `Visit` for each request."""
+"""Who holds blocks: an `Account` for each scope, a `Visit` for each request, and idle `Run`s."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kvscope_runtime.cache.runs import Run, RunQueues
+from kvscope_runtime.cache.history import Trail
+from kvscope_runtime.cache.ranking import RunQueues
 from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import Stamp
 
@@ -57,7 +58,7 @@ class Account:
         self.running = 0
         self.idle = 0
         self.breached = 0
-        self.runs: RunQueues | None = None
+        self.runs: RunQueues[Run] | None = None
         """Its idle blocks. Only an account with a budget needs them apart from everyone's."""
         self.spared: set[Run] = set()
         """Runs that would have been evicted but for the guarantee."""
@@ -78,6 +79,32 @@ class Account:
     @property
     def in_use(self) -> bool:
         return bool(self.running or self.idle or self.active or self.held_back)
+
+
+class Run:
+    """The part of one prompt that went idle together and has one kind (see `history`)."""
+
+    __slots__ = ("account", "below", "blocks", "kind", "owner", "serial", "since", "trail")
+
+    def __init__(
+        self, blocks: list[int], *, account: Account, owner: Owner, trail: Trail, serial: int, since: int
+    ) -> None:
+        self.blocks = dict.fromkeys(blocks)
+        """In the prompt's order, and evicted from the end: a block is useless without its parent."""
+        self.account = account
+        self.owner = owner
+        self.trail = trail
+        self.kind = trail.kind
+        self.serial = serial
+        self.since = since
+        self.below: Run | None = None
+        """The run that continues this one's prompt."""
+
+    def last_part(self) -> "Run":
+        run = self
+        while run.below is not None and run.below.blocks:
+            run = run.below
+        return run
 
 
 class Visit:

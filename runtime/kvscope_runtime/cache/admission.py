@@ -12,7 +12,7 @@ from typing import Protocol
 from kvscope_runtime.cache.accounts import UNLIMITED, Account, Visit
 
 
-class Engine(Protocol):
+class Queues(Protocol):
     def growth(self, visit: Visit) -> int:
         """The most blocks that the request can add to its account in the next step."""
 
@@ -34,7 +34,7 @@ class _Watch:
 
 
 class Admission:
-    def __init__(self, engine: Engine, *, clock: Callable[[], float], steps_per_block: int) -> None:
+    def __init__(self, engine: Queues, *, clock: Callable[[], float], steps_per_block: int) -> None:
         """A request that generates needs at least `steps_per_block` steps to fill a block."""
         self.watched: dict[Account, _Watch] = {}
         self.held_back = 0

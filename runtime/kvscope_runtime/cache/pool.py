@@ -10,10 +10,10 @@ surplus is moved aside, as *spared*. An account that has a spared run and a surp
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from kvscope_runtime.cache.accounts import UNLIMITED, Account, Owner, Visit
+from kvscope_runtime.cache.accounts import UNLIMITED, Account, Owner, Run, Visit
 from kvscope_runtime.cache.forecast import Forecast
 from kvscope_runtime.cache.history import Trail
-from kvscope_runtime.cache.runs import Run, RunQueues
+from kvscope_runtime.cache.ranking import RunQueues
 from kvscope_runtime.contract.engine import EvictionCause
 
 
@@ -29,7 +29,7 @@ class Pool:
         self._advice: Forecast | None = None
         self._forget = forget
         self._run_of: list[Run | None] = [None] * (max(self.empty, default=0) + 1)
-        self._exposed = RunQueues()
+        self._exposed: RunQueues[Run] = RunQueues()
         self._spared: OrderedDict[Run, None] = OrderedDict()
         self._owing: dict[Account, None] = {}
         self._serial = 0

@@ -43,7 +43,7 @@ class ClaimPath:
 
 
 @dataclass(frozen=True)
-class Reference:
+class OciReference:
     """An image or an artifact in a registry."""
 
     name: str
@@ -54,7 +54,7 @@ class Reference:
     digest: str | None
 
 
-Location = HubRepo | BucketPrefix | ClaimPath | Reference
+Location = HubRepo | BucketPrefix | ClaimPath | OciReference
 
 
 def parse_uri(uri: str) -> Location:
@@ -74,7 +74,7 @@ def parse_uri(uri: str) -> Location:
     )
 
 
-def parse_reference(text: str) -> Reference:
+def parse_reference(text: str) -> OciReference:
     match = _REFERENCE.fullmatch(text) if len(text) <= 512 else None
     if not match:
         raise _invalid(
@@ -84,7 +84,7 @@ def parse_reference(text: str) -> Reference:
     registry, repository = registry_host(match["registry"] or DOCKER_HUB), match["repository"]
     if registry == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"
-    return Reference(text[: match.end("repository")], registry, repository, match["tag"], match["digest"])
+    return OciReference(text[: match.end("repository")], registry, repository, match["tag"], match["digest"])
 
 
 def registry_host(name: str) -> str:

@@ -13,7 +13,7 @@ import httpx2
 
 from kvscope_runtime.contract.artifacts import Access
 from kvscope_runtime.fetch.errors import SourceError, unexpected_answer
-from kvscope_runtime.fetch.locations import DOCKER_HUB, Reference, registry_host
+from kvscope_runtime.fetch.locations import DOCKER_HUB, OciReference, registry_host
 from kvscope_runtime.fetch.logins import Login, logins_in_secret
 from kvscope_runtime.fetch.reader import Chunks, Stored
 from kvscope_runtime.fetch.web import Web, same_origin
@@ -32,7 +32,7 @@ class Registry(Web):
     """One repository."""
 
     def __init__(
-        self, reference: Reference, *, endpoint: str, login: Login | None, ca: str | None, timeout: float
+        self, reference: OciReference, *, endpoint: str, login: Login | None, ca: str | None, timeout: float
     ) -> None:
         super().__init__(endpoint, subject=reference.name, ca=ca, timeout=timeout)
         self.url = f"{endpoint}/v2/{reference.repository}"
@@ -106,7 +106,9 @@ class Registry(Web):
 
 
 class RegistryReader:
-    def __init__(self, reference: Reference, *, endpoint: str | None, access: Access, timeout: float) -> None:
+    def __init__(
+        self, reference: OciReference, *, endpoint: str | None, access: Access, timeout: float
+    ) -> None:
         endpoint = endpoint or f"https://{reference.registry}"
         # A mirror gets the login that was written for the mirror, not that of the registry behind it.
         host = registry_host(httpx2.URL(endpoint).netloc.decode())

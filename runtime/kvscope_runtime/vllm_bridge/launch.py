@@ -17,15 +17,16 @@ from pathlib import Path
 from prometheus_client import REGISTRY
 
 from kvscope_runtime.contract import pod as layout
-from kvscope_runtime.gate import redaction
-from kvscope_runtime.gate.admin import AdminServer
-from kvscope_runtime.gate.errors import Unfit
-from kvscope_runtime.gate.metrics import Metrics
-from kvscope_runtime.gate.pod import Pod
-from kvscope_runtime.gate.startup import wait_for_bundle, wait_for_content
-from kvscope_runtime.gate.store import Store
-from kvscope_runtime.gate.watcher import BundleWatcher
-from kvscope_runtime.vllm_bridge import compat, settings
+from kvscope_runtime.gate.access.errors import Unfit
+from kvscope_runtime.gate.http.admin import AdminServer
+from kvscope_runtime.gate.lifecycle.startup import wait_for_bundle, wait_for_content
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.sync.store import StoreView
+from kvscope_runtime.gate.sync.watcher import BundleWatcher
+from kvscope_runtime.gate.telemetry import redaction
+from kvscope_runtime.gate.telemetry.metrics import Metrics
+from kvscope_runtime.vllm_bridge.api_server import settings
+from kvscope_runtime.vllm_bridge.compat import releases
 
 
 def main() -> int:
@@ -46,8 +47,8 @@ def main() -> int:
 
 
 def _launch(flags: list[str]) -> None:
-    pod = Pod(name=_variable(layout.ENV_POD_NAME), identity=_variable(layout.ENV_IDENTITY))
-    store = Store(Path(_variable(layout.ENV_STORE_DIR)), Path(_variable(layout.ENV_STATE_DIR)))
+    pod = PodState(name=_variable(layout.ENV_POD_NAME), identity=_variable(layout.ENV_IDENTITY))
+    store = StoreView(Path(_variable(layout.ENV_STORE_DIR)), Path(_variable(layout.ENV_STATE_DIR)))
     host = os.environ.get(layout.ENV_LISTEN_ADDRESS) or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
     metrics = Metrics(pod)
     REGISTRY.register(metrics)  # vLLM's own join them there.
@@ -55,13 +56,13 @@ def _launch(flags: list[str]) -> None:
     BundleWatcher(Path(_variable(layout.ENV_BUNDLE_DIR), layout.BUNDLE_KEY), pod).start()
 
     settings.prepare_environment(os.environ)
-    pod.engine_version = compat.require_supported()
+    pod.engine_version = releases.require_supported()
     args = settings.parse(flags)
     bundle = wait_for_bundle(pod)
     settings.check_identity(args, bundle.version.identity)
     wait_for_content(pod, store, bundle.version)
 
-    from kvscope_runtime.vllm_bridge import server
+    from kvscope_runtime.vllm_bridge.api_server import server
 
     scratch = Path(tempfile.mkdtemp(prefix="kvscope-"))
     settings.complete(args, bundle, store=store, scratch=scratch, host=host)

@@ -2,7 +2,7 @@ import asyncio
 
 from kvscope.api.tenant import Tenant, TenantStatus
 from kvscope.controllers.reporting import Reporter
-from kvscope.plan.verdicts import ready, summarise, waiting
+from kvscope.plan.core.verdicts import ready, summarise, waiting
 
 READY, WAITING = ready("Enforced", "done"), waiting("NotConfirmed", "not yet")
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvscope.sandbox.hub import Reply
+from kvscope.sandbox.hub import HubReply
 from kvscope_runtime.contract import pod
 from kvscope_runtime.contract.artifacts import Access
 from tests.support.models import tiny_adapter, tiny_model
@@ -68,7 +68,7 @@ def test_a_hanging_or_refused_download_holds_up_no_other_and_heals(hub, fetcher)
 
 def test_a_failure_is_retried(hub, fetcher):
     model = on_hub(hub, "org/model", MODEL)
-    hub.intercept = lambda *_: Reply(503)
+    hub.intercept = lambda *_: HubReply(503)
     fetcher.plan(model)
     with fetcher.start():
         assert eventually(lambda: fetcher.failure(model)).reason == "SourceUnavailable"
@@ -83,7 +83,7 @@ def test_a_rate_limit_is_waited_out(hub, fetcher):
         if not request.path.endswith(".safetensors"):
             return reply
         times.append(time.monotonic())
-        return reply if len(times) > 1 else Reply(429, {"Retry-After": "2"})
+        return reply if len(times) > 1 else HubReply(429, {"Retry-After": "2"})
 
     hub.intercept = limit_once
     fetcher.plan(model)

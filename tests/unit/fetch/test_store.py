@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvscope.sandbox.hub import Reply
+from kvscope.sandbox.hub import HubReply
 from kvscope_runtime.contract.artifacts import FetchPlan
 from kvscope_runtime.contract.files import damaged_files
 from kvscope_runtime.contract.pod import artifact_dir
@@ -52,7 +52,7 @@ def age_holds(root, seconds):
     ids=["corrupt", "truncated", "empty", "longer", "swapped"],
 )
 def test_a_wrong_file_never_appears_in_the_store(hub, model, tmp_path, served):
-    serve_weights(hub, lambda _: Reply(body=served))
+    serve_weights(hub, lambda _: HubReply(body=served))
     with fails("ContentMismatch", "model.safetensors"):
         fetched(tmp_path, model.artifact)
     assert not artifact_dir(tmp_path, model.artifact.digest).exists()
@@ -81,7 +81,7 @@ def test_whatever_an_earlier_run_left_the_result_is_right(hub, model, tmp_path, 
     partial.mkdir(parents=True)
     (partial / "model.safetensors").write_bytes(earlier)
     (partial / "stranger.safetensors").write_bytes(b"x")
-    serve_weights(hub, lambda reply: reply if ranges else Reply(body=WEIGHTS))
+    serve_weights(hub, lambda reply: reply if ranges else HubReply(body=WEIGHTS))
     assert fetched(tmp_path, model.artifact) == MODEL
 
 

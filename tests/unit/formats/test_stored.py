@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from kvscope.plan.world import Defaults
+from kvscope.plan.core.world import Defaults
 from tests.support.simulation import Simulation
 from tests.unit.formats.record import FIXTURES
 

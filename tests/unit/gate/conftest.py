@@ -8,20 +8,20 @@ import httpx
 import pytest
 
 from kvscope_runtime.contract.engine import Outcome
-from kvscope_runtime.gate.adapters import Adapters
-from kvscope_runtime.gate.binding import Binder
-from kvscope_runtime.gate.call import CURRENT
-from kvscope_runtime.gate.metrics import Metrics
-from kvscope_runtime.gate.middleware import Gate
-from kvscope_runtime.gate.pod import Pod
-from kvscope_runtime.gate.policy import Policy
-from kvscope_runtime.gate.store import Store
+from kvscope_runtime.gate.access.call import CURRENT
+from kvscope_runtime.gate.access.policy import Policy
+from kvscope_runtime.gate.http.binding import Binder
+from kvscope_runtime.gate.http.middleware import Gate
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.sync.adapters import Adapters
+from kvscope_runtime.gate.sync.store import StoreView
+from kvscope_runtime.gate.telemetry.metrics import Metrics
 from tests.support import bundles
 
 
 class Bench:
     def __init__(self):
-        self.pod = Pod(name="chat-0", identity="sha256:0")
+        self.pod = PodState(name="chat-0", identity="sha256:0")
         self.pod.started = True
         self.metrics = Metrics(self.pod)
         self.engine = mock.Mock(max_model_len=4096)
@@ -29,7 +29,7 @@ class Bench:
         self.records = []
         self.app = self.one_prompt
         shared = {"calls": set(), "metrics": self.metrics}
-        adapters = Adapters(self.pod, self.engine, store=Store(Path(), Path()), scratch=Path(), **shared)
+        adapters = Adapters(self.pod, self.engine, store=StoreView(Path(), Path()), scratch=Path(), **shared)
         self.gate = Gate(
             lambda *asgi: self.app(*asgi),
             pod=self.pod,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvscope_runtime import gate
 from kvscope_runtime.contract.engine import CacheStats
-from kvscope_runtime.gate import fields, routes
+from kvscope_runtime.gate.access import fields, routes
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -16,7 +16,7 @@ def missing(names, page):
 
 
 def test_routes_fields_and_error_codes():
-    source = "".join(path.read_text() for path in Path(gate.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(gate.__file__).parent.rglob("*.py"))
     codes = set(re.findall(r'\(\s*(?:\d{3}|CLIENT_LEFT),\s*"(\w+)"', source))
     assert len(codes) > 15
     assert missing([*routes.ALLOWED, *fields.SCOPED, *fields.REFUSED, *codes], "serving.md") == []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from kvscope.sandbox.resources import policy, resource, secret
-from kvscope_runtime.gate.policy import Policy
+from kvscope_runtime.gate.access.policy import Policy
 from tests.support.callers import salt_of
 from tests.support.simulation import Simulation
 

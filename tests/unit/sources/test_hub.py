@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvscope.sandbox.hub import Hub, Reply
+from kvscope.sandbox.hub import Hub, HubReply
 from kvscope_runtime.contract.files import MAX_FILES
 from tests.support.models import tiny_adapter, tiny_model
 from tests.support.sources import fails, fetched, file_requests, resolved
@@ -130,7 +130,7 @@ def test_an_index_that_would_fill_the_operators_memory_is_not_parsed(hub):
 def test_a_listing_that_comes_short_is_not_taken_for_the_commit(hub, kept):
     def shorten(request, reply):
         return (
-            Reply(body=json.dumps(json.loads(reply.body)[:kept]).encode())
+            HubReply(body=json.dumps(json.loads(reply.body)[:kept]).encode())
             if "/tree/" in request.path
             else reply
         )
@@ -190,7 +190,7 @@ def test_refusals_say_what_to_do_and_hold_no_token(hub, commit, monkeypatch):
 
 def test_a_gated_repository_is_named_as_such(hub, commit):
     weights = hashlib.sha256(MODEL["model.safetensors"]).hexdigest().encode()
-    hub.intercept = lambda _, reply: Reply(200, reply.headers, reply.body.replace(weights, b"*" * 64))
+    hub.intercept = lambda _, reply: HubReply(200, reply.headers, reply.body.replace(weights, b"*" * 64))
     with fails("AccessDenied", "gated"):
         resolved(URI, endpoint=hub.url)
 
@@ -198,7 +198,7 @@ def test_a_gated_repository_is_named_as_such(hub, commit):
 def test_a_token_follows_neither_a_redirect_nor_a_link_to_another_origin(hub, commit, tmp_path):
     def send_elsewhere(request, reply):
         if "/resolve/" in request.path:
-            return Reply(302, {"Location": other.url + request.path, "Set-Cookie": "session=s3cret"})
+            return HubReply(302, {"Location": other.url + request.path, "Set-Cookie": "session=s3cret"})
         if "Link" in reply.headers:
             reply.headers["Link"] = reply.headers["Link"].replace(hub.url, other.url)
         return reply
@@ -233,7 +233,7 @@ def test_sources_resolved_at_once_keep_their_own_tokens(hub):
     ],
 )
 def test_a_rate_limit_is_passed_on_and_not_slept_through(hub, commit, headers, seconds):
-    hub.intercept = lambda request, reply: Reply(429, headers) if "/tree/" in request.path else reply
+    hub.intercept = lambda request, reply: HubReply(429, headers) if "/tree/" in request.path else reply
     with fails("RateLimited") as caught:
         resolved(URI, endpoint=hub.url)
     assert caught.value.retry_after == seconds
@@ -256,7 +256,7 @@ def test_a_closed_port_is_unreachable():
 
 @pytest.mark.parametrize("body", [b"<html>sign in</html>", b"[]", b'{"id": "x", "sha": "../x"}', b"null"])
 def test_a_server_that_is_no_hub_is_named_as_such(hub, body):
-    hub.intercept = lambda *_: Reply(200, body=body)
+    hub.intercept = lambda *_: HubReply(200, body=body)
     with fails("InvalidResponse", "check the endpoint"):
         resolved(URI, endpoint=hub.url)
 

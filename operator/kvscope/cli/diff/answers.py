@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvscope.api.source import Pin
-from kvscope.cli.cluster import Cluster
+from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff.overlay import Worlds
 from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.settings import Settings
-from kvscope.plan.fleet import Fleet
-from kvscope.plan.lookups import Answer, ContentLookup, ImageLookup, Lookup, artifact_of
-from kvscope.plan.stored import Record
-from kvscope.plan.verdicts import waiting
-from kvscope.plan.world import Defaults, World
+from kvscope.plan.core.fleet import Fleet
+from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup, Lookup, artifact_of
+from kvscope.plan.core.stored import RollRecord
+from kvscope.plan.core.verdicts import waiting
+from kvscope.plan.core.world import Defaults, World
 from kvscope.sources.protocol import SourceError, SourceRequest
 from kvscope.sources.resolve import needs_job
 
@@ -27,7 +27,7 @@ UNKNOWN_IMAGE = "unknown@sha256:" + "0" * 64
 _ANY_KEYS = {"keys": [], "issuer": "cluster"}
 
 
-def records_of(world: World) -> Iterator[Record]:
+def records_of(world: World) -> Iterator[RollRecord]:
     """The newest first."""
     revisions = [child for cache in world.caches.values() for child in Fleet(cache, world).history.revisions]
     revisions.sort(key=lambda child: child.manifest["metadata"]["creationTimestamp"], reverse=True)

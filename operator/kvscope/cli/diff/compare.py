@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from kvscope.cli.cluster import Cluster
+from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff import scopes
 from kvscope.cli.diff.answers import UNKNOWN_IMAGE, Answers, defaults_in_use
-from kvscope.cli.diff.forecast import Forecast, forecast
+from kvscope.cli.diff.forecast import Prediction, forecast
 from kvscope.cli.diff.overlay import overlay
-from kvscope.cli.diff.report import CacheDiff, Cold, NamespaceDiff, NewSharing, Roll, Unknown
+from kvscope.cli.diff.report import CacheDiff, Cold, NamespaceDiff, NewSharing, RollDiff, Unknown
 from kvscope.cli.errors import CliError
-from kvscope.cli.validation import Declared
-from kvscope.plan.credentials import Proofs
-from kvscope.plan.prefixes import read_prefixes
+from kvscope.cli.files.validation import Declared
+from kvscope.plan.access.credentials import Proofs
+from kvscope.plan.content.prefixes import read_prefixes
+from kvscope.plan.core.verdicts import listing
+from kvscope.plan.core.world import World
 from kvscope.plan.serving import Serving
-from kvscope.plan.verdicts import listing
-from kvscope.plan.world import World
 from kvscope_runtime.contract.bundle import Adapter, Bundle
 from kvscope_runtime.contract.encoding import short
 
@@ -59,7 +59,7 @@ async def _namespace(
     )
 
 
-def _cache(name: str, before: Forecast, after: Forecast, unknown: list[Unknown]) -> CacheDiff:
+def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unknown]) -> CacheDiff:
     old, new = before.final.servings.get(name), after.final.servings.get(name)
     was, will = (sorted(serving.sharing.scope_of) if serving else [] for serving in (old, new))
     result = CacheDiff(
@@ -92,7 +92,7 @@ def _cache(name: str, before: Forecast, after: Forecast, unknown: list[Unknown])
     return result
 
 
-def _roll(old: Serving | None, new: Serving, unknown: list[Unknown]) -> Roll | None:
+def _roll(old: Serving | None, new: Serving, unknown: list[Unknown]) -> RollDiff | None:
     roll, current = new.roll, new.fleet.history.current
     if roll is None:
         return None
@@ -107,7 +107,7 @@ def _roll(old: Serving | None, new: Serving, unknown: list[Unknown]) -> Roll | N
     returns = new_version and any(record.digest == roll.digest for record in new.fleet.history.records)
     pods = [pod for pod in new.fleet.pods if not pod.child.terminating]
     kept = sum(returns and pod.identity == short(roll.version.digest) for pod in pods)
-    return Roll(roll.version.number, new_version, roll.cause, len(pods) - kept, new.pending is not None)
+    return RollDiff(roll.version.number, new_version, roll.cause, len(pods) - kept, new.pending is not None)
 
 
 def _bundle(serving: Serving) -> Bundle | None:

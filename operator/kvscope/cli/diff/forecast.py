@@ -7,19 +7,20 @@ from typing import TypeVar
 
 from kvscope.api.common import Resource
 from kvscope.cli.diff.answers import NOT_KNOWN
-from kvscope.plan import pins, workload
-from kvscope.plan.lookups import Answer, Lookup
+from kvscope.plan.content import pins
+from kvscope.plan.core.lookups import Answer, Lookup
+from kvscope.plan.core.verdicts import timestamp
+from kvscope.plan.core.world import Child, World
 from kvscope.plan.namespace import Plan, plan_namespace
+from kvscope.plan.rollout import workload
 from kvscope.plan.serving import Serving
-from kvscope.plan.verdicts import timestamp
-from kvscope.plan.world import Child, World
 
 R = TypeVar("R", bound=Resource)
 Answerer = Callable[[Lookup], Awaitable[Answer]]
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Prediction:
     first: Plan
     """With the sources resolved and the pods as they are: it says what would roll."""
     final: Plan
@@ -29,7 +30,7 @@ class Forecast:
         return list(_problems(self.final))
 
 
-async def forecast(world: World, answer: Answerer) -> Forecast:
+async def forecast(world: World, answer: Answerer) -> Prediction:
     first = await _settle(world, answer)
     later = replace(
         first.world,
@@ -37,7 +38,7 @@ async def forecast(world: World, answer: Answerer) -> Forecast:
         # A plan leaves an observed status alone while it waits to hear from pods.
         caches={name: _with_status(cache, observed_generation=-1) for name, cache in world.caches.items()},
     )
-    return Forecast(first, await _settle(later, answer))
+    return Prediction(first, await _settle(later, answer))
 
 
 async def _settle(world: World, answer: Answerer) -> Plan:

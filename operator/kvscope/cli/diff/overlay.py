@@ -7,15 +7,15 @@ from typing import Any
 from kvscope.api import names
 from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
-from kvscope.cli.cluster import Cluster
+from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff.merging import applied, differences
 from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
 from kvscope.cli.errors import CliError
-from kvscope.cli.validation import Declared, is_watched, references
+from kvscope.cli.files.validation import Declared, is_watched, references
 from kvscope.controllers import gather
 from kvscope.controllers.kube import ApiError, path_of
-from kvscope.plan.verdicts import listing, timestamp
-from kvscope.plan.world import Manifest, Unreadable, World
+from kvscope.plan.core.verdicts import listing, timestamp
+from kvscope.plan.core.world import Manifest, Unreadable, World
 
 Entries = dict[str, Mapping[str, bytes]]
 

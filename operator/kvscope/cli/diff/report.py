@@ -14,7 +14,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Roll:
+class RollDiff:
     version: int
     new_version: bool
     cause: str
@@ -57,7 +57,7 @@ class CacheDiff:
     name: str
     action: Literal["create", "update", "delete"]
     replicas: tuple[int, int]
-    roll: Roll | None = None
+    roll: RollDiff | None = None
     cold: list[Cold] = field(default_factory=list)
     new_sharing: list[NewSharing] = field(default_factory=list)
     admitted: list[str] = field(default_factory=list)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from kvscope.api import names
 from kvscope.api.sharing_policy import Budget
 from kvscope.cli.diff.report import Cold, NewSharing
+from kvscope.plan.access.sharing import Circle
+from kvscope.plan.core.verdicts import listing
 from kvscope.plan.serving import Serving
-from kvscope.plan.sharing import Circle
-from kvscope.plan.verdicts import listing
 
 _KEPT_APART = ("Principal", "None")
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from kvscope.cli.diff.report import CacheDiff, Change, NamespaceDiff, NewSharing, Roll
+from kvscope.cli.diff.report import CacheDiff, Change, NamespaceDiff, NewSharing, RollDiff
 from kvscope.cli.output import Part, abridged, count, line, paragraphs, section
-from kvscope.plan.verdicts import listing
+from kvscope.plan.core.verdicts import listing
 
 _SIGNS = {"create": ("+ ", "green"), "update": ("~ ", "yellow"), "delete": ("- ", "red")}
 _NAMES = 12
@@ -57,7 +57,7 @@ def _effects(cache: CacheDiff) -> Iterator[tuple[str, str, str]]:
     yield from (("Also", "", text) for text in cache.other)
 
 
-def _roll(roll: Roll) -> str:
+def _roll(roll: RollDiff) -> str:
     what = f"to version {roll.version}" if roll.new_version else f"within version {roll.version}"
     approval = " once approved" if roll.needs_approval else ""
     return f"{what}, restarting {count(roll.pods_restarted, 'pod')}{approval}: {roll.cause}"

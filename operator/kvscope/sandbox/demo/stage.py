@@ -27,7 +27,7 @@ _PATIENCE = 900
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reading:
     prompt_tokens: int
     cached_tokens: int
     reason: str
@@ -35,7 +35,7 @@ class Answer:
     logprobs: dict[str, float]
     """Of the likeliest first tokens."""
 
-    def distance(self, other: "Answer") -> float:
+    def distance(self, other: "Reading") -> float:
         pairs = zip(sorted(self.logprobs.values()), sorted(other.logprobs.values()), strict=False)
         return max(abs(ours - theirs) for ours, theirs in pairs)
 
@@ -100,7 +100,7 @@ class Stage:
         tokens: list[int] | None = None,
         headers: dict[str, str] | None = None,
         **fields: Any,
-    ) -> Answer:
+    ) -> Reading:
         """Asks for one token, to time the first. The prompt is the handbook, or `tokens`."""
         body = {"model": SERVED_MODEL, "max_tokens": 1, "temperature": 0, **fields}
         if tokens:
@@ -112,7 +112,7 @@ class Stage:
         self.expect(reply.is_success, f"{tenant} is answered (got {reply.status_code}: {reply.text[:300]})")
         usage, logprobs = reply.json()["usage"], reply.json()["choices"][0]["logprobs"]
         likeliest = logprobs["content"][0]["top_logprobs"] if logprobs else []
-        return Answer(
+        return Reading(
             prompt_tokens=usage["prompt_tokens"],
             cached_tokens=(usage["prompt_tokens_details"] or {}).get("cached_tokens", 0),
             reason=reply.headers["Cache-Status"].partition("detail=")[2],
@@ -120,7 +120,7 @@ class Stage:
             logprobs={entry["token"]: entry["logprob"] for entry in likeliest},
         )
 
-    def measure(self, label: str, tenant: str, *, hit: bool | None, **request: Any) -> Answer:
+    def measure(self, label: str, tenant: str, *, hit: bool | None, **request: Any) -> Reading:
         """Asks and prints one row. `hit` is what must happen, if anything must."""
         answer = self.ask(tenant, **request)
         self.terminal.say(

@@ -9,11 +9,11 @@ from aiohttp import web
 
 from kvscope.sandbox.control_plane import ControlPlane
 from kvscope.sandbox.node.container import Container
-from kvscope.sandbox.node.pod import Pod
+from kvscope.sandbox.node.pod import LocalPod
 
 
 @contextlib.asynccontextmanager
-async def serve_logs(plane: ControlPlane, pods: Collection[Pod]) -> AsyncIterator[int]:
+async def serve_logs(plane: ControlPlane, pods: Collection[LocalPod]) -> AsyncIterator[int]:
     """Gives the port. Only the API server has the certificate that it asks of clients."""
 
     async def answer(request: web.Request) -> web.StreamResponse:

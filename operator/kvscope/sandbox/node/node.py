@@ -9,7 +9,7 @@ from kvscope.sandbox.control_plane import ControlPlane
 from kvscope.sandbox.kubectl import Object
 from kvscope.sandbox.node.api import Api, path_of
 from kvscope.sandbox.node.logs import serve_logs
-from kvscope.sandbox.node.pod import Pod
+from kvscope.sandbox.node.pod import LocalPod
 from kvscope.sandbox.node.services import Services
 
 log = logging.getLogger(__name__)
@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 NAME = "sandbox"
 
 
-class Node:
+class LocalNode:
     def __init__(self, plane: ControlPlane) -> None:
         self.registered = asyncio.Event()
         self._plane = plane
         self._api = Api(plane)
-        self._pods: dict[str, Pod] = {}
+        self._pods: dict[str, LocalPod] = {}
         self._addresses = itertools.cycle(map(str, plane.pod_network.hosts()))
 
     async def run(self) -> None:
@@ -58,14 +58,14 @@ class Node:
         binding = {"metadata": {"name": manifest["metadata"]["name"]}, "target": {"name": NAME}}
         await self._api.call("POST", path_of("pods", manifest) + "/binding", binding)
 
-    def _admit(self, manifest: Object) -> Pod:
+    def _admit(self, manifest: Object) -> LocalPod:
         taken = {pod.address for pod in self._pods.values()}
         address = next(address for address in self._addresses if address not in taken)
-        pod = Pod(self._api, manifest, address=address, state=self._plane.folder)
+        pod = LocalPod(self._api, manifest, address=address, state=self._plane.folder)
         self._pods[manifest["metadata"]["uid"]] = pod
         return pod
 
-    async def _run_pod(self, pod: Pod) -> None:
+    async def _run_pod(self, pod: LocalPod) -> None:
         try:
             await pod.run()
         except Exception:

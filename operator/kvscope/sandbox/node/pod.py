@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _VOLUME_SYNC_SECONDS = 60
 
 
-class Pod:
+class LocalPod:
     def __init__(self, api: Api, manifest: Object, *, address: str, state: Path) -> None:
         self.manifest = manifest
         self.address = address

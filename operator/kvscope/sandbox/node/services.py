@@ -9,14 +9,14 @@ from collections.abc import Collection
 
 from kvscope.sandbox.kubectl import Object
 from kvscope.sandbox.node.api import Api
-from kvscope.sandbox.node.pod import Pod
+from kvscope.sandbox.node.pod import LocalPod
 from kvscope.sandbox.node.probes import port_number
 
 log = logging.getLogger(__name__)
 
 
 class Services:
-    def __init__(self, pods: Collection[Pod]) -> None:
+    def __init__(self, pods: Collection[LocalPod]) -> None:
         self._pods = pods
         self._turns = itertools.count()
 

@@ -1,0 +1,1 @@
+"""`kvscope rotate`, `reconcile` and `approve`."""

@@ -1,0 +1,1 @@
+"""The user's cluster, as every command reaches it."""

@@ -1,0 +1,1 @@
+"""`kvscope explain`: why a request hit or missed."""

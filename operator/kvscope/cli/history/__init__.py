@@ -1,0 +1,1 @@
+"""`kvscope history`: each version, and why it rolled."""

@@ -1,0 +1,135 @@
+"""The three caches. Each takes the prompts in order, and returns how many blocks of each were reused.
+
+A prompt that is larger than the cache, which vLLM would refuse, reuses and leaves nothing.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from kvscope.cli.simulate.trace import Prompt
+from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.cache.scoped import ScopedCache
+from kvscope_runtime.contract.bundle import Budget, Eviction
+from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
+
+
+class _Table:
+    """What vLLM's pool keeps: the blocks that hold each hash, oldest first, and each block's hash."""
+
+    def __init__(self) -> None:
+        self._holders: dict[int, list[int]] = {}
+        self._hash_of: dict[int, int] = {}
+
+    def lookup(self, hashes: Iterable[int]) -> list[int]:
+        return [holders[0] for holders in takewhile(bool, map(self._holders.get, hashes)) if holders]
+
+    def store(self, blocks: Iterable[int], hashes: Iterable[int]) -> None:
+        for block, block_hash in zip(blocks, hashes, strict=False):
+            self._hash_of[block] = block_hash
+            self._holders.setdefault(block_hash, []).append(block)
+
+    def forget(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if (block_hash := self._hash_of.pop(block, None)) is not None:
+                holders = self._holders[block_hash]
+                holders.remove(block)
+                if not holders:
+                    del self._holders[block_hash]
+
+
+def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:
+    """vLLM's one free list: empty blocks first, then the least recently used, a prompt's end first."""
+    table, free, reused = _Table(), OrderedDict.fromkeys(range(blocks)), []
+    for prompt in prompts:
+        matchable, needed = _shape(prompt, block_size)
+        if needed > blocks:
+            reused.append(0)
+            continue
+        hit = table.lookup(prompt.blocks[:matchable])
+        for block in hit:
+            del free[block]
+        new = [free.popitem(last=False)[0] for _ in range(needed - len(hit))]
+        table.forget(new)
+        table.store(new, prompt.blocks[len(hit) :])
+        free.update(dict.fromkeys(reversed(hit + new)))
+        if needed > len(prompt.blocks):
+            free.move_to_end(new[-1], last=False)
+        reused.append(len(hit))
+    return reused
+
+
+def kvscope(
+    prompts: Sequence[Prompt],
+    *,
+    blocks: int,
+    block_size: int,
+    eviction: Eviction = "Adaptive",
+    budget: Budget | None = None,
+) -> list[int]:
+    """The cache that pods run, with each tenant as one scope under `budget`."""
+    table, reused = _Table(), []
+    cache = ScopedCache(range(blocks), block_size=block_size, forget=table.forget)
+    stamps = {one.tenant: Stamp(f"/{one.tenant}", f"tenant/{one.tenant}", "1", "") for one in prompts}
+    rule = ScopeRule("1", budget or Budget())
+    cache.configure(CachePolicy({stamp.scope: rule for stamp in stamps.values()}, eviction=eviction))
+    for prompt in prompts:
+        matchable, needed = _shape(prompt, block_size)
+        if needed > blocks:
+            reused.append(0)
+            continue
+        stamp, whole = stamps[prompt.tenant], len(prompt.blocks)
+        visit = Visit(stamp, cache.account(stamp.scope), prompt_tokens=prompt.tokens)
+        hit = table.lookup(prompt.blocks[:matchable])
+        cache.pool.claim(hit)
+        new = cache.take(visit, needed - len(hit))
+        table.forget(new)
+        table.store(new, prompt.blocks[len(hit) :])
+        cache.explain(visit, tokens=(), hashes=prompt.blocks, matched_tokens=len(hit) * block_size)
+        held = hit + new
+        cache.release(visit, hashes=prompt.blocks, idle=held[:whole], empty=held[whole:])
+        reused.append(len(hit))
+    return reused
+
+
+def optimal(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:
+    """Belady's rule: evict the block that is next needed latest. No cache of this size reuses more."""
+    fitting = [one if _shape(one, block_size)[1] <= blocks else Prompt(1, ()) for one in prompts]
+    cached: dict[int, int] = {}
+    """From each block to when it is next needed."""
+    latest: list[tuple[int, int, int]] = []
+    reused = []
+    for prompt, next_uses in zip(fitting, _next_uses(fitting, block_size), strict=True):
+        matchable, needed = _shape(prompt, block_size)
+        reused.append(len(list(takewhile(cached.__contains__, prompt.blocks[:matchable]))))
+        for block in prompt.blocks:
+            cached.pop(block, None)
+        while len(cached) + needed > blocks:
+            when, _, block = heapq.heappop(latest)
+            if cached.get(block) == -when:
+                del cached[block]
+        for depth, (block, when) in enumerate(zip(prompt.blocks, next_uses, strict=True)):
+            if when:
+                cached[block] = when
+                heapq.heappush(latest, (-when, -depth, block))
+    return reused
+
+
+def _next_uses(prompts: Sequence[Prompt], block_size: int) -> list[list[int]]:
+    """For each block of each prompt, the index of the next prompt that could hit it, or 0."""
+    upcoming: dict[int, int] = {}
+    uses = []
+    for index in reversed(range(len(prompts))):
+        prompt = prompts[index]
+        uses.append([upcoming.get(block, 0) for block in prompt.blocks])
+        matchable = _shape(prompt, block_size)[0]
+        upcoming.update(dict.fromkeys(prompt.blocks[:matchable], index))
+        # A last block that this prompt computes anyway need not be kept for it.
+        upcoming.update(dict.fromkeys(prompt.blocks[matchable:], 0))
+    return uses[::-1]
+
+
+def _shape(prompt: Prompt, block_size: int) -> tuple[int, int]:
+    """How many blocks it can reuse, and how many it needs."""
+    return (prompt.tokens - 1) // block_size, -(-prompt.tokens // block_size)

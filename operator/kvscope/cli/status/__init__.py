@@ -1,0 +1,1 @@
+"""`kvscope status`: what is going on in a namespace."""

@@ -1,0 +1,1 @@
+"""`kvscope top`: reuse and occupancy, live."""

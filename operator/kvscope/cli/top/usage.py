@@ -1,0 +1,173 @@
+"""From scrapes to `kvscope top`: each tenant's reuse, and its scope's occupancy against its budget.
+
+Traffic is summed over the pods. A budget applies on each pod, so occupancy is that of the scope's fullest.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from kvscope.api.sharing_policy import is_share, magnitude
+from kvscope.cli.output import Part, count, line, span, table
+from kvscope.cli.top.scraping import Scrape, Series
+from kvscope.plan.access.sharing import Sharing
+
+_BAR = 10
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """In tokens."""
+
+    held: int = 0
+    guaranteed: int | None = None
+    limit: int | None = None
+    waiting_requests: int = 0
+
+
+@dataclass(frozen=True)
+class TenantUsage:
+    tenant: str
+    scope: str | None
+    requests: int
+    prompt_tokens: int
+    reused_tokens: int
+    public_tokens: int
+    recomputed_tokens: dict[str, int]
+    """By reason."""
+    occupancy: Occupancy | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    name: str
+    pods: int
+    window_seconds: float | None
+    """None when traffic is counted from the start of each pod."""
+    pool_tokens: int
+    public_tokens: int
+    tenants: list[TenantUsage]
+    unread_pods: dict[str, str]
+
+
+def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) -> Usage:
+    traffic = _traffic(now, since)
+    pool = min((_tokens(pod, "cache_blocks") for pod in now.pods.values()), default=0)
+    scopes = {scope: _occupancy(scope, sharing, now, pool=pool) for scope in sharing.circles}
+    tenants = []
+    for tenant in sharing.scope_of.keys() | traffic.keys():
+        counts, scope = traffic[tenant], sharing.scope_of.get(tenant)
+        reused = counts["reused_tokens_total"]
+        usage = TenantUsage(
+            tenant=tenant,
+            scope=scope,
+            requests=counts["requests_total"].total(),
+            prompt_tokens=reused.total() + counts["recomputed_tokens_total"].total(),
+            reused_tokens=reused.total(),
+            public_tokens=reused["public"],
+            recomputed_tokens=dict(+counts["recomputed_tokens_total"]),
+            occupancy=scopes.get(scope or ""),
+        )
+        tenants.append(usage)
+    tenants.sort(key=lambda t: (-t.prompt_tokens, -(t.occupancy.held if t.occupancy else 0), t.tenant))
+    public = max((_tokens(pod, "public_blocks") for pod in now.pods.values()), default=0)
+    window = round(now.time - since.time, 1) if since else None
+    return Usage(name, len(now.pods), window, pool, public, tenants, now.unread)
+
+
+def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[str]]]:
+    """By tenant, counter, and reason or source."""
+    traffic: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for pod, values in now.pods.items():
+        if since and pod in since.unread:
+            continue  # Its whole life would be counted into the window.
+        counters = {series: value for series, value in values.items() if "tenant" in dict(series[1])}
+        before = since.pods.get(pod, {}) if since else {}
+        restarted = any(counters.get(s, 0) < value for s, value in before.items() if "tenant" in dict(s[1]))
+        for series, value in counters.items():
+            labels = dict(series[1])
+            increase = value if restarted else value - before.get(series, 0)
+            traffic[labels["tenant"]][series[0]][labels.get("reason") or labels.get("source", "")] += int(
+                increase
+            )
+    return traffic
+
+
+def _value(pod: dict[Series, float], name: str, **labels: str) -> int:
+    return int(pod.get((name, tuple(sorted(labels.items()))), 0))
+
+
+def _tokens(pod: dict[Series, float], name: str, **labels: str) -> int:
+    return _value(pod, name, **labels) * _value(pod, "cache_block_size_tokens")
+
+
+def _occupancy(scope: str, sharing: Sharing, now: Scrape, *, pool: int) -> Occupancy:
+    def held(pod: dict[Series, float]) -> int:
+        return sum(_tokens(pod, "scope_blocks", scope=scope, state=state) for state in ("running", "idle"))
+
+    fullest = max(now.pods.values(), key=held, default={})
+    budget = sharing.circles[scope].policy.spec.budget
+
+    def bound(name: str) -> int | None:
+        """What the pod enforces. It reports no budget for a scope that holds nothing."""
+        declared = getattr(budget, name, None)
+        if enforced := _tokens(fullest, "scope_budget_blocks", scope=scope, bound=name):
+            return enforced
+        if declared is None:
+            return None
+        tokens = int(pool * magnitude(declared) / 100 if is_share(declared) else declared)
+        return tokens - tokens % (_value(fullest, "cache_block_size_tokens") or 1)
+
+    waiting = sum(_value(pod, "scope_waiting_requests", scope=scope) for pod in now.pods.values())
+    return Occupancy(held(fullest), bound("guaranteed"), bound("limit"), waiting)
+
+
+def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
+    title = line("CacheNamespace ", (usage.name, "bold"))
+    unread = [line(("! ", "yellow"), f"{pod} is left out: {why}") for pod, why in usage.unread_pods.items()]
+    if not usage.pods:
+        return [line(title, "  has no pod to read"), *unread]
+    period = "since the pods started"
+    if usage.window_seconds is not None:
+        period = f"in the last {span(usage.window_seconds)}"
+    reuse = _share(sum(t.reused_tokens for t in usage.tenants), sum(t.prompt_tokens for t in usage.tenants))
+    public = f" ({usage.public_tokens:,} public)" if usage.public_tokens else ""
+    traffic = "no requests" if reuse == "-" else f"{reuse} reused"
+    header = ("TENANT", "SCOPE", "REQUESTS", "REUSED", "MOSTLY MISSED", "HELD", "GUARANTEED", "LIMIT", "FULL")
+    rows = [_row(tenant, usage.pool_tokens) for tenant in usage.tenants[:most]]
+    rest = len(usage.tenants) - len(rows)
+    return [
+        line(
+            title, f"  {count(usage.pods, 'pod')} of {usage.pool_tokens:,} tokens{public}  {traffic} {period}"
+        ),
+        *unread,
+        *table(header, rows, right=("REQUESTS", "REUSED", "HELD", "GUARANTEED", "LIMIT")),
+        *([(f"and {count(rest, 'quieter tenant')}; --once lists all", "dim")] if rest else []),
+    ]
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part * 100 // whole}%" if whole else "-"
+
+
+def _row(usage: TenantUsage, pool: int) -> list[Part]:
+    missed = {reason: n for reason, n in usage.recomputed_tokens.items() if reason != "complete"}
+    held = usage.occupancy or Occupancy()
+    scope = "own" if usage.scope == f"tenant/{usage.tenant}" else usage.scope or "-"
+    return [
+        usage.tenant,
+        scope,
+        f"{usage.requests:,}",
+        _share(usage.reused_tokens, usage.prompt_tokens),
+        max(missed, key=missed.__getitem__, default="-"),
+        *("-" if tokens is None else f"{tokens:,}" for tokens in (held.held, held.guaranteed, held.limit)),
+        _bar(held, pool),
+    ]
+
+
+def _bar(occupancy: Occupancy, pool: int) -> Part:
+    """Against the limit, or against the pool where there is none."""
+    room = max(min(occupancy.limit or pool, pool), 1)
+    filled = min(-(-occupancy.held * _BAR // room), _BAR)
+    waiting = f", {occupancy.waiting_requests} waiting" if occupancy.waiting_requests else ""
+    bar = ("█" * filled, "yellow" if filled == _BAR else "green")
+    return line(bar, ("░" * (_BAR - filled), "dim"), f" {_share(occupancy.held, room)}", (waiting, "red"))

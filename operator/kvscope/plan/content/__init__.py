@@ -1,0 +1,1 @@
+"""What is served: pinned sources, adapter revisions and public prefixes."""

@@ -1,0 +1,40 @@
+"""Reads the public prefixes. One that cannot be read is left out, so its tokens stay private."""
+
+import json
+from typing import Any
+
+from kvscope.api import cache_namespace as api
+from kvscope.plan.core.verdicts import Blocked, Caution, stalled
+from kvscope.plan.core.world import World
+from kvscope_runtime.contract.bundle import PublicPrefix
+
+MAX_BYTES = 256 * 1024
+
+
+def read_prefixes(cache: api.CacheNamespace, world: World) -> tuple[list[PublicPrefix], list[Caution]]:
+    prefixes, cautions, room = [], [], MAX_BYTES
+    for spec in cache.spec.public_prefixes:
+        try:
+            system = world.config_text(spec.config_map_key_ref) if spec.config_map_key_ref else spec.system
+            prefix = PublicPrefix(name=spec.name, system=system or "", tools=_tools(spec, world))
+            size = len(prefix.model_dump_json().encode())
+            if size > room:
+                raise Blocked(stalled("TooLarge", "public prefixes may hold 256 KiB in all; shorten them"))
+        except Blocked as blocked:
+            message = f"the public prefix {spec.name} is not shared: {blocked.verdict.message}"
+            cautions.append(Caution("PublicPrefixUnavailable", blocked.verdict.reason, message))
+        else:
+            prefixes.append(prefix)
+            room -= size
+    return prefixes, cautions
+
+
+def _tools(spec: api.PublicPrefix, world: World) -> tuple[dict[str, Any], ...]:
+    ref = spec.tools_config_map_key_ref
+    if ref is None:
+        return spec.tools
+    try:
+        return PublicPrefix(name=spec.name, system="", tools=json.loads(world.config_text(ref))).tools
+    except (ValueError, RecursionError):
+        message = f"the entry {ref.key!r} of ConfigMap {ref.name} must be a JSON list of tools"
+        raise Blocked(stalled("ConfigMapInvalid", message)) from None

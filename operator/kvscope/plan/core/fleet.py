@@ -1,0 +1,112 @@
+"""What exists of one CacheNamespace: its children, and its pods with what they last reported."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvscope.api import names
+from kvscope.api.cache_namespace import CacheNamespace
+from kvscope.plan.core.stored import BundleSet, RollRecord
+from kvscope.plan.core.world import Child, Contact, World
+from kvscope_runtime.contract.pod import PodReport
+
+
+@dataclass(frozen=True)
+class ServingPod:
+    child: Child
+    contact: Contact | None
+
+    @property
+    def identity(self) -> str:
+        """In its short form, as are the keys of `Fleet.secrets`."""
+        return self.child.label(names.IDENTITY) or ""
+
+    @property
+    def ready(self) -> bool:
+        return self.child.condition("Ready").get("status") == "True" and not self.child.terminating
+
+    @property
+    def report(self) -> PodReport | None:
+        return self.contact.report if self.contact else None
+
+
+@dataclass(frozen=True)
+class RollHistory:
+    revisions: list[Child]
+    """The CacheNamespace's ControllerRevisions, newest first."""
+
+    @property
+    def records(self) -> list[RollRecord]:
+        return [revision.record for revision in self.revisions if revision.record]
+
+    @property
+    def current(self) -> RollRecord | None:
+        return self.revisions[0].record if self.revisions else None
+
+    @property
+    def sequence(self) -> int:
+        return int(self.revisions[0].manifest["revision"]) if self.revisions else 0
+
+
+class Fleet:
+    def __init__(self, cache: CacheNamespace, world: World) -> None:
+        children = world.children.get(cache.name, [])
+        # What kvscope made for this name has no owner after a restore from a backup, or an orphaning delete.
+        self.orphans = [child for child in children if not child.owners and child.kind != "Pod"]
+        if cache.metadata.deletion_timestamp:
+            self.orphans = []
+        self.owned = [child for child in children if cache.uid in child.owners] + self.orphans
+        pods = [child for child in children if child.kind == "Pod"]
+        self.store_pods = [pod for pod in pods if pod.label(names.JOB)]
+        self.pods = [
+            ServingPod(pod, world.contacts.get(pod.uid))
+            for pod in pods
+            if pod.label(names.IDENTITY) and pod.status.get("phase") not in ("Failed", "Succeeded")
+        ]
+        self.ready_pods = [pod for pod in self.pods if pod.ready]
+        self.history = RollHistory(
+            sorted(self.all("ControllerRevision"), key=lambda c: -c.manifest["revision"])
+        )
+        self.secrets = {child.label(names.IDENTITY) or "": child for child in self.all("Secret")}
+        self.deployment = self.get("Deployment", cache.name)
+        self.rollout = self.deployment.annotation(names.ROLLOUT) if self.deployment else None
+        self.deployed = next(
+            (record for record in self.history.records if record.digest == self.rollout), None
+        )
+
+    def all(self, kind: str) -> list[Child]:
+        return [child for child in self.owned if child.kind == kind]
+
+    def get(self, kind: str, name: str) -> Child | None:
+        return next((child for child in self.all(kind) if child.name == name), None)
+
+    def stored(self, identity: str) -> BundleSet | None:
+        secret = self.secrets.get(identity)
+        return secret.bundles if secret else None
+
+    def is_current(self, pod: ServingPod) -> bool:
+        """Whether its last report was on the bundle that is stored for it."""
+        stored = self.stored(pod.identity)
+        return bool(stored and pod.report and pod.report.serial == stored.bundle.serial)
+
+    @cached_property
+    def newest(self) -> BundleSet | None:
+        """The last bundle that was written, which holds the epochs and adapter revisions in force."""
+        stored = (secret.bundles for secret in self.secrets.values() if secret.bundles)
+        return max(stored, key=lambda bundles: bundles.bundle.serial, default=None)
+
+    @cached_property
+    def running(self) -> set[str]:
+        """The identities that have pods or are about to."""
+        identities = {pod.identity for pod in self.pods}
+        if self.deployment:
+            labels = self.deployment.manifest["spec"]["template"]["metadata"]["labels"]
+            identities.add(labels.get(names.IDENTITY, ""))
+        return identities
+
+    @property
+    def rewound(self) -> bool:
+        """A pod enforces a bundle newer than the stored one, as after a restore of etcd."""
+        return any(
+            pod.report and (stored := self.stored(pod.identity)) and pod.report.serial > stored.bundle.serial
+            for pod in self.pods
+        )

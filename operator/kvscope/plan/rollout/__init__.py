@@ -1,0 +1,1 @@
+"""What runs: the identity, versions, pods and the objects around them."""

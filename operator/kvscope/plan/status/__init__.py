@@ -1,0 +1,1 @@
+"""What a plan reports, for each kind."""

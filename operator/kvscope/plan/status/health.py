@@ -1,0 +1,123 @@
+"""Checks of a CacheNamespace's pods and children, each named for what it finds."""
+
+from kvscope.api import names
+from kvscope.plan.core.fleet import Fleet
+from kvscope.plan.core.verdicts import Verdict, listing, stalled, waiting
+from kvscope.plan.core.world import Child
+from kvscope.plan.serving import Serving
+from kvscope_runtime.contract.encoding import short
+
+_CANNOT_START = {
+    "ErrImagePull": "ImagePullFailed",
+    "ImagePullBackOff": "ImagePullFailed",
+    "InvalidImageName": "ImagePullFailed",
+    "CreateContainerConfigError": "PodCannotStart",
+    "CreateContainerError": "PodCannotStart",
+}
+
+
+def store_not_filled(serving: Serving) -> Verdict | None:
+    fleet = serving.fleet
+    current = fleet.history.current
+    if current is None or current is fleet.deployed or not current.store_claim:
+        return None
+    jobs = {job.name for job in fleet.all("Job") if job.name.endswith(f"-store-{fleet.history.sequence}")}
+    pods = [pod for pod in fleet.store_pods if pod.label("batch.kubernetes.io/job-name") in jobs]
+    for pod in sorted(pods, key=lambda pod: pod.manifest["metadata"]["creationTimestamp"], reverse=True):
+        if trouble := pod_trouble(pod):
+            return stalled(
+                "StoreNotFilled", f"the claim {current.store_claim} is not filled: {trouble.message}"
+            )
+    return waiting("FillingStore", f"filling the claim {current.store_claim} before any pod stops")
+
+
+def pods_cannot_run(serving: Serving) -> Verdict | None:
+    fleet = serving.fleet
+    refusal = fleet.deployment.condition("ReplicaFailure") if fleet.deployment else {}
+    if refusal.get("status") == "True":
+        return stalled("PodsRefused", f"pods cannot be created: {refusal.get('message')}")
+    # A pod that is stopping is about to give its GPU back.
+    freeing = any(pod.child.terminating for pod in fleet.pods)
+    for pod in fleet.pods:
+        if pod.ready or pod.child.terminating:
+            continue
+        if not freeing and (trouble := _unschedulable(pod.child)):
+            remedy = "add capacity, or set rollout.maxSurge: 0 to stop an old pod first"
+            return stalled(trouble.reason, f"{trouble.message} ({remedy})")
+        if trouble := _failing_container(pod.child):
+            return trouble
+    return None
+
+
+def pods_not_ready(serving: Serving) -> Verdict | None:
+    fleet, wanted = serving.fleet, serving.cache.spec.replicas
+    current = fleet.history.current
+    if serving.roll and not serving.pending:
+        return waiting(
+            "Progressing", f"rolling to version {serving.roll.version.number}: {serving.roll.cause}"
+        )
+    if current is None or (current is fleet.deployed and _is_complete(fleet, wanted)):
+        return None
+    arrived = sum(pod.identity == short(current.version.digest) for pod in fleet.ready_pods)
+    message = f"rolling out version {current.version.number}: {arrived} of {wanted} pods are Ready on it"
+    problems = (
+        f"; pod {p.child.name}: {p.report.problem}" for p in fleet.pods if p.report and p.report.problem
+    )
+    message += next(problems, "")
+    progress = fleet.deployment.condition("Progressing") if fleet.deployment else {}
+    if current is fleet.deployed and progress.get("reason") == "ProgressDeadlineExceeded":
+        return stalled("ProgressDeadlineExceeded", f"no progress within rollout.progressDeadline: {message}")
+    return waiting("Progressing", message)
+
+
+def policy_not_confirmed(serving: Serving) -> Verdict | None:
+    if serving.confirmed:
+        return None
+    late = [pod for pod in serving.fleet.ready_pods if not serving.has_confirmed(pod)]
+    for pod in late:
+        if pod.contact and (pod.contact.overdue or pod.child.label(names.SERVING) != "true"):
+            cause = (
+                (pod.report and pod.report.bundle_error)
+                or pod.contact.error
+                or "its kubelet has not delivered the bundle"
+            )
+            return stalled("PolicyNotEnforced", f"pod {pod.child.name} has not confirmed the policy: {cause}")
+    who = listing([pod.child.name for pod in late]) or "the pods"
+    return waiting("Enforcing", f"waiting for {who} of {serving.cache.name} to confirm the policy")
+
+
+def pod_trouble(pod: Child) -> Verdict | None:
+    return _unschedulable(pod) or _failing_container(pod)
+
+
+def _is_complete(fleet: Fleet, wanted: int) -> bool:
+    if fleet.deployment is None:
+        return False
+    status = fleet.deployment.status
+    counts = [status.get(key, 0) for key in ("replicas", "updatedReplicas", "availableReplicas")]
+    return (
+        status.get("observedGeneration") == fleet.deployment.manifest["metadata"]["generation"]
+        and counts == [wanted] * 3
+        and len(fleet.ready_pods) == wanted
+    )
+
+
+def _unschedulable(pod: Child) -> Verdict | None:
+    scheduled = pod.condition("PodScheduled")
+    if scheduled.get("reason") != "Unschedulable":
+        return None
+    return stalled("Unschedulable", f"pod {pod.name} fits no node: {scheduled.get('message')}")
+
+
+def _failing_container(pod: Child) -> Verdict | None:
+    for container in (*pod.status.get("initContainerStatuses", ()), *pod.status.get("containerStatuses", ())):
+        where = f"container {container['name']} of pod {pod.name}"
+        state = container.get("state", {})
+        if reason := _CANNOT_START.get(state.get("waiting", {}).get("reason")):
+            return stalled(reason, f"{where} cannot start: {state['waiting'].get('message', reason)}")
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and ended["exitCode"] != 0 and not container.get("ready"):
+            words = ended.get("message", "").strip().splitlines()
+            cause = "out of memory" if ended.get("reason") == "OOMKilled" else (words or ["see its log"])[-1]
+            return stalled("PodCrashing", f"{where} exited with code {ended['exitCode']}: {cause}")
+    return None

@@ -1,0 +1,66 @@
+"""One request on its way through the gate and the engine, and the context variable that carries it.
+
+vLLM's serving code runs in the gate's context, in every task that it starts. So the hooks under it find the
+call for each engine request, be it one of a batch, a beam or a turn that the server starts itself.
+"""
+
+import random
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from kvscope_runtime.contract.bundle import Scope
+from kvscope_runtime.contract.engine import Outcome, Stamp
+from kvscope_runtime.gate.access.auth import Caller
+from kvscope_runtime.gate.access.errors import Refusal
+from kvscope_runtime.gate.access.headers import RequestHeaders
+from kvscope_runtime.gate.access.policy import Policy
+
+# Ids must be unique, not secret, and asking the kernel for each would hand the interpreter to another thread.
+_ids = random.Random()
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Call:
+    """Filled in as the request passes each check, so that a refusal's record says how far it came."""
+
+    path: str = ""
+    started: float = field(default_factory=time.time)
+    engine_id: str = field(default_factory=lambda: f"{_ids.getrandbits(128):032x}")
+    """The id that vLLM sees. It keys state by request ids, so a client's own never reaches it."""
+    client_id: str | None = None
+    evidence: str | None = None
+    headers: RequestHeaders | None = field(default=None, repr=False)
+
+    policy: Policy | None = None
+    caller: Caller | None = None
+    scope: Scope | None = None
+    model: str | None = None
+    adapter: str | None = None
+    adapter_revision: str | None = None
+    stamp: Stamp | None = None
+
+    ticket: object = None
+    """The bridge's link to the scheduler, which lives as long as the call."""
+    engine_requests: list[str] = field(default_factory=list)
+    media_scoped: bool = False
+    per_prompt: int = 1
+    """Engine requests per prompt. Only the first counts: `n` samples and beams hit each other."""
+    outcomes: list[Outcome] = field(default_factory=list)
+    refusal: Refusal | None = None
+    status: int | None = None
+
+    @property
+    def request_id(self) -> str:
+        return self.client_id or self.engine_id
+
+    def note(self, outcome: Outcome) -> None:
+        self.outcomes.append(outcome)
+        if outcome.refused:
+            message = (
+                "The request waited longer than its cache budget's maxWait. Send fewer requests at once."
+            )
+            self.refusal = Refusal(429, "budget_exceeded", message)
+
+
+CURRENT: ContextVar[Call | None] = ContextVar("kvscope_call", default=None)

@@ -1,0 +1,1 @@
+"""The two ports: the gate around vLLM's app, and the admin port."""

@@ -1,0 +1,167 @@
+"""The gate itself, outermost around vLLM's app.
+
+The order of the checks matters. Nothing is read of a body before its sender is admitted, and a caller without
+a credential learns nothing, not even which routes exist.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from kvscope_runtime.gate.access import routes
+from kvscope_runtime.gate.access.asgi import App, Connection, Headers, Message, Receive, Send
+from kvscope_runtime.gate.access.call import CURRENT, Call
+from kvscope_runtime.gate.access.errors import Refusal
+from kvscope_runtime.gate.access.headers import RequestHeaders, is_request_id
+from kvscope_runtime.gate.access.policy import Grant
+from kvscope_runtime.gate.http import body
+from kvscope_runtime.gate.http.binding import Binder
+from kvscope_runtime.gate.http.reply import Reply
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.sync.engine import Engine
+from kvscope_runtime.gate.telemetry import explain
+from kvscope_runtime.gate.telemetry.metrics import Metrics
+
+DRAIN_GRACE = 10.0
+"""How long a pod that was told to stop still admits requests, while Services learn that it is leaving."""
+SHUTTING_DOWN = (503, "shutting_down", "This pod is shutting down. Send the request again.")
+
+logger = logging.getLogger(__name__)
+
+
+class Gate:
+    def __init__(
+        self,
+        app: App,
+        *,
+        pod: PodState,
+        engine: Engine,
+        binder: Binder,
+        metrics: Metrics,
+        calls: set[Call],
+        write: Callable[[bytes], object],
+    ) -> None:
+        self._app = app
+        self._pod = pod
+        self._engine = engine
+        self._binder = binder
+        self._metrics = metrics
+        self._calls = calls
+        self._write = write
+
+    async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
+        if connection["type"] == "lifespan":
+            await self._app(connection, receive, send)
+            return
+        if connection["type"] == "websocket":
+            connection, send = {**connection, "method": "websocket"}, _handshake_denial(send)
+        call = Call(path=connection["path"].removeprefix(connection.get("root_path") or ""))
+        reply = Reply(call, self._pod, send)
+        if call.path == routes.HEALTH and connection["method"] == "GET":
+            await reply.answer(200 if self._pod.is_ready() else 503, {})
+            return
+        self._calls.add(call)
+        try:
+            await self._serve(call, connection, receive, reply)
+        except Refusal as refusal:
+            await reply.refuse(refusal)
+        finally:
+            self._calls.discard(call)
+            call.ticket = None
+            call.status = call.status or 500
+            self._metrics.observe(call)
+            self._write(explain.record_line(call, self._pod))
+
+    def recheck(self) -> None:
+        """Ends the open calls that the policy now in force would not admit. Expiry alone ends none."""
+        for call in list(self._calls):
+            if call.stamp and call.headers and call.caller and not call.refusal:
+                try:
+                    self._pod.enforced.readmit(call.caller, call.headers, at=call.started)
+                except Refusal as refusal:
+                    self.cut(call, refusal)
+
+    def cut(self, call: Call, refusal: Refusal) -> None:
+        call.refusal = refusal
+        self._engine.cut(call, refusal)
+
+    async def _serve(self, call: Call, connection: Connection, receive: Receive, reply: Reply) -> None:
+        headers = call.headers = RequestHeaders(connection["headers"])
+        if is_request_id(given := headers.joined(b"x-request-id")):
+            call.client_id = given
+        if connection["method"] == "OPTIONS" and headers.is_preflight() and call.path in routes.ALLOWED:
+            # Browsers send no credential with it. vLLM's CORS middleware answers, and no route runs.
+            await self._forward(call, connection, headers.forwarded(), b"", receive, reply)
+            return
+        admission = self._admit(call, headers)
+        if (since := self._pod.draining_since) is not None and time.monotonic() > since + DRAIN_GRACE:
+            raise Refusal(*SHUTTING_DOWN)
+        route = routes.find(connection["method"], call.path)
+        call.evidence = headers.evidence()
+        if call.path == routes.MODELS:
+            await reply.answer(200, _model_list(admission, max_model_len=self._engine.max_model_len))
+            return
+        raw = b""
+        if route.method == "POST":
+            raw = await body.read(receive, announced=headers.content_length())
+            # Once more, or a slow upload would be a way to outlast a revocation.
+            admission = self._admit(call, headers)
+            raw = self._binder.bind(call, admission, raw, no_store=headers.no_store())
+        await self._forward(call, connection, headers.forwarded(), raw, receive, reply)
+
+    def _admit(self, call: Call, headers: RequestHeaders) -> Grant:
+        policy = call.policy = self._pod.enforced
+        call.caller = policy.authenticate(headers, now=call.started)
+        self._pod.require_fresh_policy()
+        return policy.admit(call.caller)
+
+    async def _forward(
+        self,
+        call: Call,
+        connection: Connection,
+        headers: Headers,
+        raw: bytes,
+        receive: Receive,
+        reply: Reply,
+    ) -> None:
+        unread: list[Message] = [{"type": "http.request", "body": raw}]
+
+        async def replay() -> Message:
+            message = unread.pop() if unread else await receive()
+            if message["type"] == "http.disconnect" and not reply.ended:
+                call.status = body.CLIENT_LEFT
+            return message
+
+        own = [(b"content-length", b"%d" % len(raw)), (b"x-request-id", call.engine_id.encode())]
+        inner = {**connection, "headers": headers + own, "query_string": b""}
+        token = CURRENT.set(call)
+        try:
+            await self._app(inner, replay, reply.send)
+        except Exception:
+            # Here and not in the server above, where the error's message would not be redacted.
+            logger.exception("The request failed inside vLLM")
+            if not reply.started:
+                raise call.refusal or Refusal(500, "engine_error", "The engine failed.") from None
+        finally:
+            CURRENT.reset(token)
+
+
+def _model_list(admission: Grant, *, max_model_len: int) -> dict[str, Any]:
+    """vLLM's own list would show every adapter, under its digest, and the paths of the files."""
+    names = admission.policy.bundle.served_names
+    card = {
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvscope",
+        "max_model_len": max_model_len,
+    }
+    base = [{"id": name, **card, "root": names[0], "parent": None} for name in names]
+    adapters = admission.policy.adapter_names(admission.caller.tenant)
+    tuned = [{"id": name, **card, "root": name, "parent": names[0]} for name in adapters]
+    return {"object": "list", "data": base + tuned}
+
+
+def _handshake_denial(send: Send) -> Send:
+    """No route takes a websocket, and its refusal is an HTTP response under other message names."""
+    return lambda message: send({**message, "type": f"websocket.{message['type']}"})

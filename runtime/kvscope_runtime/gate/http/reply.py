@@ -1,0 +1,72 @@
+"""The way back to the client: adds the gate's headers, and holds a stream until it can explain it."""
+
+import json
+from typing import Any
+
+from kvscope_runtime.gate.access.asgi import Headers, Message, Send
+from kvscope_runtime.gate.access.call import Call
+from kvscope_runtime.gate.access.errors import Refusal
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.telemetry import explain
+
+_OWN_HEADERS = (b"x-request-id", b"cache-status")
+
+
+class Reply:
+    """vLLM starts a stream before the scheduler has seen the prompt.
+
+    So its messages are held until the first outcome, which comes with the first token. Until then the whole
+    response can still become a refusal, with its proper status.
+    """
+
+    __slots__ = ("_call", "_held", "_pod", "_send", "ended", "started")
+
+    def __init__(self, call: Call, pod: PodState, send: Send) -> None:
+        self._call = call
+        self._pod = pod
+        self._send = send
+        self._held: list[Message] = []
+        self.started = False
+        self.ended = False
+
+    async def send(self, message: Message) -> None:
+        if self.ended:
+            return
+        is_body = message["type"] == "http.response.body"
+        is_last = is_body and not message.get("more_body")
+        if self.started:
+            self.ended = is_last
+            await self._send(message)
+        elif self._call.refusal is not None:
+            await self.refuse(self._call.refusal)
+        else:
+            self._held.append(message)
+            if is_last or (is_body and self._call.outcomes):
+                self.ended = is_last
+                await self._release(*self._held)
+
+    async def refuse(self, refusal: Refusal) -> None:
+        self._call.refusal = refusal
+        await self.answer(refusal.status, refusal.document(self._call.path), refusal.headers())
+
+    async def answer(self, status: int, document: dict[str, Any], headers: Headers | None = None) -> None:
+        body = json.dumps(document).encode()
+        framing = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        self.ended = True
+        await self._release(
+            {"type": "http.response.start", "status": status, "headers": framing + (headers or [])},
+            {"type": "http.response.body", "body": body},
+        )
+
+    async def _release(self, start: Message, *rest: Message) -> None:
+        call = self._call
+        headers = [header for header in start.get("headers", ()) if header[0] not in _OWN_HEADERS]
+        headers.append((b"x-request-id", call.request_id.encode()))
+        headers.append((b"cache-status", explain.cache_status(explain.summary(call)).encode()))
+        if self._pod.draining_since is not None:
+            # A kept-alive connection would go on reaching this pod after it has left the Service.
+            headers.append((b"connection", b"close"))
+        self.started, self._held = True, []
+        call.status = call.status or start["status"]
+        for message in ({**start, "headers": headers}, *rest):
+            await self._send(message)

@@ -1,0 +1,1 @@
+"""A pod's way to Ready, and its way out."""

@@ -1,0 +1,1 @@
+"""Follows the bundle, and keeps the engine's adapters, public prefixes and cache policy equal to it."""

@@ -1,0 +1,62 @@
+"""Tells the scheduler which scopes, adapter revisions and public prefixes are current, and reads its figures.
+
+Isolation does not wait for this: the gate changes salts by itself. This purges what no salt can reach.
+"""
+
+import asyncio
+import math
+import time
+
+from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
+from kvscope_runtime.gate.access import salts
+from kvscope_runtime.gate.access.policy import Policy
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.sync.adapters import Adapters
+from kvscope_runtime.gate.sync.engine import Engine
+from kvscope_runtime.gate.telemetry.metrics import Metrics
+
+ROTATION_SPACING = 5.0
+"""With thousands of staggered scopes one is always rotating, and each policy stalls the engine briefly."""
+
+
+class CacheSync:
+    def __init__(self, pod: PodState, engine: Engine, *, adapters: Adapters, metrics: Metrics) -> None:
+        self.public: tuple[PublicTokens, ...] = ()
+        self._pod = pod
+        self._engine = engine
+        self._adapters = adapters
+        self._metrics = metrics
+        self._lock = asyncio.Lock()
+        self._policy: Policy | None = None
+        self._rules: dict[str, ScopeRule] = {}
+        self._rules_due = math.inf
+        self._sent: CachePolicy | None = None
+
+    async def reconcile(self) -> None:
+        async with self._lock:
+            policy = self._pod.enforced
+            if policy is not self._policy or time.time() >= self._rules_due:
+                self._draw_rules(policy)
+            wanted = CachePolicy(
+                scopes=self._rules,
+                adapter_revisions=self._adapters.loaded,
+                public=self.public,
+                public_share=policy.bundle.public_share,
+                eviction=policy.bundle.eviction,
+            )
+            if wanted != self._sent:
+                await self._engine.configure(wanted)
+            self._sent = wanted
+            self._pod.stats = await self._engine.stats()
+
+    def _draw_rules(self, policy: Policy) -> None:
+        now, scopes = time.time(), policy.bundle.scopes
+        rules = {
+            name: ScopeRule(salts.generation(scope, now), scope.budget) for name, scope in scopes.items()
+        }
+        if self._policy is not None:
+            for name, before in self._policy.bundle.scopes.items():
+                if name in rules and rules[name].generation != self._rules[name].generation:
+                    self._metrics.rotated("schedule" if before.epoch == scopes[name].epoch else "epoch")
+        soonest = min((salts.next_rotation(scope, now) for scope in scopes.values()), default=math.inf)
+        self._policy, self._rules, self._rules_due = policy, rules, max(soonest, now + ROTATION_SPACING)

@@ -1,0 +1,37 @@
+"""What the gate needs of an engine. `vllm_bridge` provides it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from kvscope_runtime.contract.bundle import PublicPrefix
+from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
+from kvscope_runtime.gate.access.call import Call
+from kvscope_runtime.gate.access.errors import Refusal
+
+
+class EngineError(Exception):
+    """The engine turned down one adapter or prompt, and goes on serving."""
+
+
+class Engine(Protocol):
+    max_model_len: int
+    generates: bool
+    caches_prefixes: bool
+
+    async def configure(self, policy: CachePolicy) -> None: ...
+
+    async def stats(self) -> CacheStats: ...
+
+    async def load_adapter(self, digest: str, folder: Path) -> None: ...
+
+    async def unload_adapter(self, digest: str) -> None: ...
+
+    async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
+        """The tokens of a chat that opens with the prefix."""
+
+    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> int:
+        """Runs a prompt of the runtime's own, and returns how many tokens vLLM says that it reused."""
+
+    def cut(self, call: Call, refusal: Refusal) -> None:
+        """Ends the call's engine requests, so that its stream closes with the refusal."""

@@ -1,0 +1,126 @@
+"""Turns the declared public prefixes into tokens, and warms them for the base model and each adapter.
+
+A prefix's tokens are what two chats have in common that differ only in the user's first message: the declared
+text, the tools and the template's own words. They are rendered regularly, since some templates print the
+date. Until the new tokens are warmed, requests simply do not match the old ones.
+"""
+
+import time
+from dataclasses import dataclass
+from itertools import takewhile
+
+from kvscope_runtime.contract.bundle import PublicPrefix
+from kvscope_runtime.contract.encoding import digest_of
+from kvscope_runtime.contract.engine import PublicTokens, Stamp
+from kvscope_runtime.contract.pod import Progress
+from kvscope_runtime.gate.access.salts import random_salt
+from kvscope_runtime.gate.state import WARMING, PodState
+from kvscope_runtime.gate.sync.adapters import Adapters
+from kvscope_runtime.gate.sync.cache_sync import CacheSync
+from kvscope_runtime.gate.sync.engine import Engine, EngineError
+
+RENDER_EVERY = 30.0
+_FAILURES = {
+    "too-short": "It is shorter than one block, so there is nothing to share.",
+    "too-large": "It does not fit the pool's share for public prefixes. Shorten it, or enlarge the cache.",
+}
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """A prefix for the base model, or for one adapter revision."""
+
+    name: str
+    adapter: str
+    public: PublicTokens
+
+
+class PrefixWarmer:
+    def __init__(self, pod: PodState, engine: Engine, *, adapters: Adapters, sync: CacheSync) -> None:
+        self._pod = pod
+        self._engine = engine
+        self._adapters = adapters
+        self._sync = sync
+        self._rendered_from: object = None
+        self._render_due = 0.0
+        self._variants: list[_Variant] = []
+        self._failures: dict[str, str] = {}
+
+    async def reconcile(self) -> None:
+        declared = self._pod.enforced.bundle.public_prefixes
+        revisions = {"": "", **{each.digest: uid for uid, each in self._adapters.serving.items()}}
+        if (declared, revisions) != self._rendered_from or time.monotonic() >= self._render_due:
+            await self._render(declared, revisions)
+            self._sync.public = tuple({each.public.key: each.public for each in self._variants}.values())
+            if self._variants:
+                await self._sync.reconcile()
+        self._publish(declared)
+        for variant in self._variants:
+            if self._state(variant) == "cold" and variant.name not in self._failures:
+                await self._warm(variant)
+                self._publish(declared)
+
+    async def _render(self, declared: tuple[PublicPrefix, ...], revisions: dict[str, str]) -> None:
+        rendered, self._failures = {}, {}
+        for prefix in declared:
+            try:
+                rendered[prefix.name] = await self._tokens(prefix)
+            except EngineError as error:
+                self._failures[prefix.name] = str(error)
+        digests = {name: digest_of(tokens) for name, tokens in rendered.items()}
+        # The base model's come first, and so win the capped share.
+        self._variants = [
+            _Variant(name, uid, PublicTokens(digest_of([digests[name], revision]), tokens, revision))
+            for revision, uid in revisions.items()
+            for name, tokens in rendered.items()
+        ]
+        self._rendered_from = (declared, revisions)
+        self._render_due = time.monotonic() + RENDER_EVERY
+
+    async def _tokens(self, prefix: PublicPrefix) -> tuple[int, ...]:
+        if not (self._engine.generates and self._engine.caches_prefixes):
+            raise EngineError("Public prefixes need a model that generates text, with prefix caching on.")
+        if reason := self._pod.stats and self._pod.stats.disabled.get("publicPrefixes"):
+            raise EngineError(reason)
+        one, other = [await self._engine.render(prefix, user=text) for text in ("a", "0")]
+        common = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+        return tuple(token for token, _ in common)
+
+    async def _warm(self, variant: _Variant) -> None:
+        public = variant.public
+        stamp = Stamp(
+            random_salt(),
+            scope="",
+            generation="",
+            caller="",
+            adapter=variant.adapter,
+            adapter_revision=public.adapter_revision,
+            warms=public.key,
+        )
+        try:
+            with self._adapters.keeping(stamp):
+                await self._engine.compute([*public.tokens, public.tokens[-1]], stamp)
+        except EngineError as error:
+            self._failures[variant.name] = str(error)
+        await self._sync.reconcile()
+
+    def _state(self, variant: _Variant) -> str | None:
+        return self._pod.stats.public.get(variant.public.key) if self._pod.stats else None
+
+    def _publish(self, declared: tuple[PublicPrefix, ...]) -> None:
+        self._pod.warmed = [(prefix, self._progress(prefix.name)) for prefix in declared]
+
+    def _progress(self, name: str) -> Progress:
+        if name in self._failures:
+            return Progress(state="failed", message=self._failures[name])
+        base, *others = states = [self._state(each) for each in self._variants if each.name == name]
+        if base in _FAILURES:
+            return Progress(state="failed", message=_FAILURES[base])
+        if "cold" in states or None in states:
+            return WARMING
+        if left_out := others.count("too-large"):
+            message = (
+                f"It stays private for {left_out} adapters: the pool's share for public prefixes is full."
+            )
+            return Progress(state="ready", message=message)
+        return Progress(state="ready")

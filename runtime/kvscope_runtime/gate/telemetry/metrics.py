@@ -1,0 +1,190 @@
+"""The pod's own metrics. Counting is a dict update on the event loop; the admin port's thread exposes them.
+
+Cardinality is bounded by `Labels`: past its cap, further tenants or scopes are counted together.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvscope_runtime.contract.bundle import AdapterRevision
+from kvscope_runtime.contract.engine import CacheStats, Outcome
+from kvscope_runtime.gate.access.call import Call
+from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.telemetry import explain
+
+MAX_LABELS = 1000
+OTHER = "(other)"
+_DECAY = 0.99
+
+Series = Mapping[Any, float]
+"""By the tuple of label values."""
+
+_WHO = ("tenant", "adapter")
+_COUNTERS = {
+    "requests": ((*_WHO, "reason"), "Requests that ran a prompt, by why matching stopped."),
+    "reused_tokens": ((*_WHO, "source"), "Prompt tokens served from private or public blocks."),
+    "recomputed_tokens": ((*_WHO, "reason"), "Prompt tokens that were computed."),
+    "evicted_requested_tokens": ((*_WHO, "cause"), "Tokens that were evicted and then asked for again."),
+    "prefill_seconds": (_WHO, "Seconds from a prompt's first step to its first token."),
+    "prefill_saved_estimate_seconds": (
+        _WHO,
+        "An estimate: reused tokens at this pod's recent prefill speed.",
+    ),
+    "budget_wait_seconds": (_WHO, "Seconds that requests waited for their scope's limit."),
+    "budget_refusals": (_WHO, "Requests answered 429 after their budget's maxWait."),
+    "refusals": (("code",), "Requests that the gate refused or ended."),
+    "rotations": (("cause",), "Scopes whose salt changed, by a new epoch or on schedule."),
+    "adapter_swaps": ((), "Times that an adapter's names moved to another revision."),
+}
+
+
+class Labels:
+    """The first `MAX_LABELS` label sets keep their own series, so that no counter ever goes down."""
+
+    def __init__(self) -> None:
+        self._known: set[tuple[str, ...]] = set()
+
+    def __call__(self, *labels: str) -> tuple[str, ...]:
+        if labels not in self._known:
+            if len(self._known) >= MAX_LABELS:
+                return (OTHER,) * len(labels)
+            self._known.add(labels)
+        return labels
+
+
+class Metrics(Collector):
+    def __init__(self, pod: PodState) -> None:
+        self.open_requests: Callable[[], int] = lambda: 0
+        self._pod = pod
+        self._callers = Labels()
+        self._scopes = Labels()
+        self._counts: dict[str, defaultdict[tuple[str, ...], float]] = {
+            name: defaultdict(float) for name in _COUNTERS
+        }
+        # These start at zero, or a dashboard would miss their first increase.
+        self._counts["rotations"].update({("epoch",): 0, ("schedule",): 0})
+        self._counts["adapter_swaps"][()] = 0
+        self._serving: Mapping[str, AdapterRevision] = {}
+        self._recent_seconds = 0.0
+        self._recent_tokens = 0.0
+
+    def observe(self, call: Call) -> None:
+        if call.refusal is not None:
+            self._counts["refusals"][call.refusal.code,] += 1
+        if call.caller is None or not call.outcomes:
+            return
+        who = self._callers(call.caller.tenant, call.adapter or "")
+        if outcome := explain.summary(call):
+            self._count(who, outcome)
+        else:
+            self._counts["budget_refusals"][who] += 1
+            self._counts["budget_wait_seconds"][who] += call.outcomes[0].budget_wait_seconds
+
+    def rotated(self, cause: str) -> None:
+        self._counts["rotations"][cause,] += 1
+
+    def adapters_serving(self, serving: Mapping[str, AdapterRevision]) -> None:
+        moved = sum(self._serving.get(name, now).digest != now.digest for name, now in serving.items())
+        self._counts["adapter_swaps"][()] += moved
+        self._serving = serving
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (labels, text) in _COUNTERS.items():
+            yield _family(CounterMetricFamily, name, text, self._counts[name].copy(), labels)
+        yield from self._pod_metrics()
+        if stats := self._pod.stats:
+            yield from self._pool_metrics(stats)
+
+    def _count(self, who: tuple[str, ...], outcome: Outcome) -> None:
+        counts = self._counts
+        computed = outcome.prompt_tokens - outcome.matched_tokens
+        counts["requests"][*who, outcome.reason] += 1
+        counts["recomputed_tokens"][*who, outcome.reason] += computed
+        counts["reused_tokens"][*who, "private"] += outcome.matched_tokens - outcome.public_tokens
+        counts["reused_tokens"][*who, "public"] += outcome.public_tokens
+        counts["prefill_seconds"][who] += outcome.prefill_seconds
+        counts["budget_wait_seconds"][who] += outcome.budget_wait_seconds
+        if outcome.evicted_tokens:
+            counts["evicted_requested_tokens"][*who, outcome.eviction_cause or "pressure"] += (
+                outcome.evicted_tokens
+            )
+        # A hit's time is mostly overhead, and would overstate what a token costs.
+        if computed >= outcome.matched_tokens:
+            self._recent_seconds = self._recent_seconds * _DECAY + outcome.prefill_seconds
+            self._recent_tokens = self._recent_tokens * _DECAY + computed
+        if self._recent_tokens:
+            saved = outcome.matched_tokens * self._recent_seconds / self._recent_tokens
+            counts["prefill_saved_estimate_seconds"][who] += saved
+
+    def _pod_metrics(self) -> Iterator[Metric]:
+        pod = self._pod
+        yield _gauge("bundle_serial", "The bundle in force.", pod.serial)
+        yield _gauge("bundle_broken", "1 while the mounted bundle cannot be taken.", bool(pod.bundle_error))
+        yield _gauge("open_requests", "Requests inside the gate.", self.open_requests())
+        if pod.policy is None:
+            return
+        yield _gauge("policy_age_seconds", "Since the operator last confirmed the bundle.", pod.policy_age())
+        bundle = pod.policy.bundle
+        about = {
+            "cache_namespace": bundle.name,
+            "version": str(bundle.version.number),
+            "identity": pod.identity,
+            "model_revision": bundle.version.model_revision,
+            "vllm_version": pod.engine_version,
+        }
+        yield _gauges("engine_info", "What this pod runs.", {tuple(about.values()): 1}, *about)
+        serving = {(name, each.revision): 1 for name, each in self._serving.items()}
+        yield _gauges("adapter_info", "The revision behind each adapter.", serving, "adapter", "revision")
+        shared = {(name,): now.state == "ready" for name, now in pod.public_prefixes().items()}
+        yield _gauges("public_prefix_ready", "1 once the prefix is warmed and shared.", shared, "prefix")
+
+    def _pool_metrics(self, stats: CacheStats) -> Iterator[Metric]:
+        yield _gauge("cache_blocks", "Blocks in the pool.", stats.blocks)
+        yield _gauge("cache_block_size_tokens", "Tokens in a block.", stats.block_size)
+        yield _gauge("public_blocks", "Blocks pinned by public prefixes.", stats.public_blocks)
+        yield _gauge("guarantee_scale", "Below 1 when guarantees exceed the pool.", stats.guarantee_scale)
+        text = "Hits served as misses because their blocks had another owner."
+        yield _family(CounterMetricFamily, "owner_mismatches", text, {(): stats.owner_mismatches}, ())
+
+        held, budget, waiting, breached = (Counter[tuple[str, ...]]() for _ in range(4))
+        for name, usage in stats.scopes.items():
+            if self._pod.policy is None or name not in self._pod.policy.bundle.scopes:
+                continue  # The self-test's, or one that has just been retired.
+            scope = self._scopes(name)
+            held[*scope, "running"] += usage.running
+            held[*scope, "idle"] += usage.idle
+            budget[*scope, "guaranteed"] += usage.guaranteed
+            if usage.limit is not None:
+                budget[*scope, "limit"] += usage.limit
+            waiting[scope] += usage.waiting
+            breached[scope] += usage.breached
+        yield _gauges("scope_blocks", "Blocks that a scope holds.", held, "scope", "state")
+        yield _gauges("scope_budget_blocks", "A scope's budget.", budget, "scope", "bound")
+        yield _gauges("scope_waiting_requests", "Requests held back by a scope's limit.", waiting, "scope")
+        text = "Guaranteed blocks lost to running requests."
+        yield _family(CounterMetricFamily, "guarantee_breached_blocks", text, breached, ("scope",))
+
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return _gauges(name, text, {(): value})
+
+
+def _gauges(name: str, text: str, series: Series, *labels: str) -> Metric:
+    return _family(GaugeMetricFamily, name, text, series, labels)
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    text: str,
+    series: Series,
+    labels: tuple[str, ...],
+) -> Metric:
+    family = kind(f"kvscope_{name}", text, labels=labels)
+    for values, value in series.items():
+        family.add_metric(values, float(value))
+    return family

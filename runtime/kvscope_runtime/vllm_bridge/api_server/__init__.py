@@ -1,0 +1,1 @@
+"""Runs in vLLM's API server process, beside the gate."""

@@ -1,0 +1,107 @@
+"""The API server's end of the wire to the scheduler; `wire` gives the format.
+
+Start vLLM with `SCHEDULER_CLS`, call `listen` once and `configure` on every change, and `stamp` each engine
+request. vLLM's objects are only handled here, so this module imports without it.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+from weakref import WeakValueDictionary
+
+from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, Stamp
+from kvscope_runtime.vllm_bridge.compat import wire
+
+SCHEDULER_CLS = "kvscope_runtime.vllm_bridge.engine_core.scheduler.ScopedScheduler"
+
+logger = logging.getLogger(__name__)
+
+_numbers = itertools.count(1)
+_tickets: "WeakValueDictionary[int, Ticket]" = WeakValueDictionary()
+
+
+class Ticket:
+    """Receives the outcomes of one HTTP request's engine requests, for as long as its maker holds it.
+
+    Once one engine request of a ticket has run, the others wait for their budget however long it takes: a
+    batch would otherwise be refused for waiting on itself.
+    """
+
+    __slots__ = ("__weakref__", "number", "on_outcome")
+
+    def __init__(self, on_outcome: Callable[[Outcome], None]) -> None:
+        self.number = next(_numbers)
+        self.on_outcome = on_outcome
+        _tickets[self.number] = self
+
+
+def stamp(request: Any, stamp: Stamp, ticket: Ticket) -> None:
+    """Marks the `EngineCoreRequest` that `process_inputs` returned. Its n>1 children inherit the mark."""
+    request.cache_salt, header = wire.encode_stamp(stamp, ticket.number)
+    request.trace_headers = {**(request.trace_headers or {}), wire.STAMP_HEADER: header}
+    if getattr(request, "block_hashes", None) is not None:
+        request.block_hashes = None  # They were computed without this salt.
+
+
+def listen(engine_client: Any) -> None:
+    """Delivers each outcome to its ticket before the serving code sees the output that carried it."""
+    chosen = engine_client.vllm_config.scheduler_config.scheduler_cls
+    if chosen != SCHEDULER_CLS:
+        raise RuntimeError(
+            f"vLLM chose the scheduler {chosen or 'of its own'} for this model or platform, "
+            "so kvscope cannot enforce ownership and budgets. Serve this model without kvscope."
+        )
+    processor = engine_client.output_processor
+    process_outputs = processor.process_outputs
+
+    def deliver_and_process(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        siblings: list[str] = []
+        for output in outputs:
+            if output.trace_headers and (header := output.trace_headers.get(wire.OUTCOME_HEADER)):
+                outcome, number = wire.decode_outcome(header)
+                _deliver(outcome, number)
+                if outcome.refused:
+                    siblings += _refuse(processor, output.request_id)
+        processed = process_outputs(outputs, *args, **kwargs)
+        processed.reqs_to_abort.extend(siblings)
+        return processed
+
+    processor.process_outputs = deliver_and_process
+
+
+async def configure(engine_client: Any, policy: CachePolicy) -> None:
+    """Returns once the scheduler enforces `policy`, which waits for the model's current step."""
+    await engine_client.engine_core.call_utility_async(wire.CONFIGURE_METHOD, wire.encode_policy(policy))
+
+
+async def stats(engine_client: Any) -> CacheStats:
+    """Waits for the model's current step, so keep it out of probes."""
+    return wire.STATS.validate_json(await engine_client.engine_core.call_utility_async(wire.STATS_METHOD))
+
+
+def _deliver(outcome: Outcome, number: int) -> None:
+    if (ticket := _tickets.get(number)) is not None:
+        try:
+            ticket.on_outcome(outcome)
+        except Exception:
+            # An exception in vLLM's output handler would end every request on the pod.
+            logger.exception("An outcome could not be delivered")
+
+
+def _refuse(processor: Any, request_id: str) -> list[str]:
+    """Makes `generate` or `encode` raise a 429, and returns the engine requests to abort with this one.
+
+    With its state gone, vLLM skips the output and counts the request in none of its latency metrics.
+    """
+    from vllm.exceptions import GracefulHTTPError
+
+    state = processor.request_states.get(request_id)
+    if state is None:
+        return []
+    whole = state.parent_req.request_id if state.parent_req else request_id
+    aborted: list[str] = processor.abort_requests([whole], internal=True)
+    message = "The request waited longer than its cache budget's maxWait. Send fewer requests at once."
+    state.queue.put(GracefulHTTPError(message, HTTPStatus.TOO_MANY_REQUESTS))
+    return aborted

@@ -1,0 +1,66 @@
+"""A vLLM request together with what kvscope knows of it."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.cache.public import Node, PublicPrefixes
+from kvscope_runtime.cache.scoped import Finding, ScopedCache
+from kvscope_runtime.contract.engine import Stamp
+from kvscope_runtime.vllm_bridge.compat import wire
+
+_NOBODY = Stamp(salt="", scope="", generation="", caller="", bypass=True)
+
+
+class Job(Visit):
+    __slots__ = ("_public", "_public_version", "finding", "mismatched", "request", "started_at")
+
+    def __init__(self, request: Any, cache: ScopedCache, *, caching: bool) -> None:
+        """Takes the stamp off `request`. One without a stamp runs, but neither reads nor fills the cache."""
+        headers = dict(request.trace_headers or ())
+        decoded = wire.decode_stamp(request.cache_salt, headers.pop(wire.STAMP_HEADER, None))
+        request.trace_headers = headers or None
+        stamp, ticket = decoded or (_NOBODY, 0)
+        # A resumable request rewrites its own prompt, which nothing here follows.
+        if request.resumable or not caching:
+            stamp = replace(_NOBODY if request.resumable else stamp, bypass=True)
+        if stamp.bypass or stamp.warms:
+            stamp = replace(stamp, salt=secrets.token_hex(16))
+            request.cache_salt = wire.SALT_MARK + stamp.salt
+            request.block_hashes.clear()
+            request.update_block_hashes()
+        super().__init__(
+            stamp, cache.account(stamp.scope), prompt_tokens=request.num_prompt_tokens, ticket=ticket
+        )
+        self.request = request
+        self.finding: Finding | None = None
+        self.started_at = 0.0
+        self.mismatched = False
+        self._public: list[Node] = []
+        self._public_version = -1
+
+    @property
+    def lora(self) -> str:
+        lora = self.request.lora_request
+        return "" if lora is None else str(lora.lora_name)
+
+    def public_path(self, prefixes: PublicPrefixes) -> list[Node]:
+        """The pinned public blocks with which its prompt starts."""
+        if self._public_version != prefixes.version:
+            self._public_version = prefixes.version
+            self._public = []
+            if prefixes and not self.stamp.bypass:
+                revision = self.stamp.adapter_revision
+                self._public = prefixes.match(self.plain_tokens(), adapter_revision=revision, lora=self.lora)
+            self.public_blocks = len(self._public)
+        return self._public
+
+    def plain_tokens(self) -> Any:
+        """The start of the prompt that its token ids describe in full: up to any media, and no embeddings."""
+        request = self.request
+        if request.prompt_embeds is not None or request.prompt_token_ids is None:
+            return ()
+        if request.mm_features:
+            return request.prompt_token_ids[: min(item.mm_position.offset for item in request.mm_features)]
+        return request.prompt_token_ids

@@ -1,0 +1,77 @@
+"""Carries out the decisions of `cache.admission` on vLLM's scheduler.
+
+A request that is held back is in none of vLLM's queues, so vLLM's count of waiting requests and its queue
+time, by which pods are scaled, leave it out.
+"""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any, cast
+
+from vllm.v1.request import RequestStatus
+
+from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.vllm_bridge.engine_core.blocks import CheckedBlocks
+from kvscope_runtime.vllm_bridge.engine_core.job import Job
+
+
+class Throttle:
+    def __init__(self, scheduler: Any, blocks: CheckedBlocks, *, stock_add: Callable[[Any], None]) -> None:
+        self.refused: list[Job] = []
+        self._scheduler = scheduler
+        self._blocks = blocks
+        self._stock_add = stock_add
+        self._draft_slots = scheduler.num_lookahead_tokens + scheduler.num_spec_tokens
+
+    def worst_case(self, request: Any) -> int:
+        return self._in_blocks(request.num_prompt_tokens + request.max_tokens)
+
+    def growth(self, visit: Visit) -> int:
+        job = cast(Job, visit)
+        request = job.request
+        needed = min(self._in_blocks(request.num_tokens + request.num_output_placeholders), job.worst_case)
+        return max(needed - (self._blocks.held(job) or self._shared(job)), 0)
+
+    def start(self, visit: Visit) -> None:
+        request = cast(Job, visit).request
+        if request.request_id in self._scheduler.requests:
+            self._scheduler._enqueue_waiting_request(request)
+        else:
+            self._stock_add(request)
+
+    def suspend(self, visit: Visit) -> None:
+        scheduler, request = self._scheduler, cast(Job, visit).request
+        if request.status == RequestStatus.RUNNING:
+            scheduler.running.remove(request)
+            scheduler._preempt_request(request, time.monotonic())
+        scheduler.waiting.remove_requests([request])
+        scheduler.deferred_waiting.discard(request)
+
+    def refuse(self, visit: Visit) -> None:
+        job = cast(Job, visit)
+        self.refused.append(job)
+        self._scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def _in_blocks(self, tokens: int) -> int:
+        slots: int = min(tokens + self._draft_slots, self._scheduler.max_model_len)
+        return -(-slots // self._blocks.cache.block_size)
+
+    def _shared(self, job: Job) -> int:
+        """Leading blocks that it will hit and that cost its account nothing: public, or already running."""
+        request, cache = job.request, self._blocks.cache
+        if not self._scheduler.kv_cache_manager.prefix_cache_lookup_enabled(request):
+            return 0
+        most = min((request.num_tokens - 1) // cache.block_size, len(request.block_hashes))
+        shared = len(job.public_path(cache.public))
+        for other in cast(dict[Job, None], job.account.active):
+            end = min(most, self._blocks.cached(other))
+            if end > shared and other.public_blocks <= job.public_blocks:
+                shared = _common_length(request.block_hashes, other.request.block_hashes, shared, end)
+        return int(min(shared, most))
+
+
+def _common_length(ours: list[bytes], theirs: list[bytes], start: int, end: int) -> int:
+    if ours[start] != theirs[start]:
+        return start
+    return bisect_left(range(end), True, start, key=lambda index: ours[index] != theirs[index])

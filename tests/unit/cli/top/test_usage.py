@@ -1,0 +1,45 @@
+from kvscope.api.sharing_policy import SharingPolicy
+from kvscope.cli.top.scraping import Scrape, parse
+from kvscope.cli.top.usage import Occupancy, draw, usage_of
+from kvscope.plan.access.sharing import Circle, Sharing
+from kvscope.sandbox.resources import policy
+
+POLICY = SharingPolicy.model_validate(policy("p", cache="c", tenantSelector={}, budget={"limit": "50%"}))
+SHARING = Sharing(
+    circles={"tenant/a": Circle("Tenant", POLICY), "tenant/idle": Circle("Tenant", POLICY)},
+    scope_of={"a": "tenant/a", "idle": "tenant/idle"},
+)
+
+
+def pod(*, requests, blocks=0):
+    return parse(f"""
+vllm:num_requests_running 0
+kvscope_cache_blocks 100
+kvscope_cache_block_size_tokens 32
+kvscope_requests_total{{tenant="a",adapter="",reason="evicted"}} {requests}
+kvscope_reused_tokens_total{{tenant="a",adapter="",source="private"}} {requests * 50}
+kvscope_reused_tokens_total{{tenant="a",adapter="s",source="public"}} {requests * 25}
+kvscope_recomputed_tokens_total{{tenant="a",adapter="",reason="evicted"}} {requests * 25}
+kvscope_scope_blocks{{scope="tenant/a",state="idle"}} {blocks}
+kvscope_scope_blocks{{scope="tenant/a",state="running"}} 5
+kvscope_scope_budget_blocks{{scope="tenant/a",bound="limit"}} 50
+""")
+
+
+def test_traffic_adds_up_and_occupancy_is_the_fullest_pods():
+    scrape = Scrape(pods={"one": pod(requests=1, blocks=10), "two": pod(requests=3, blocks=20)})
+    usage = usage_of("c", SHARING, scrape, since=None)
+    busy, idle = usage.tenants
+    assert (busy.requests, busy.prompt_tokens, busy.reused_tokens, busy.public_tokens) == (4, 400, 300, 100)
+    assert (busy.occupancy, idle.occupancy) == (Occupancy(held=800, limit=1600), Occupancy(limit=1600))
+    assert " ".join(draw(usage)[2].plain.split()) == "a own 4 75% evicted 800 - 1,600 █████░░░░░ 50%"
+
+
+def test_a_window_survives_pods_that_restart_go_come_or_were_not_read():
+    before = Scrape(
+        0, {n: pod(requests=100) for n in ("steady", "restarted", "gone")}, {"unread": "timed out"}
+    )
+    counts = {"steady": 101, "restarted": 2, "new": 4, "unread": 500}
+    now = Scrape(10, {name: pod(requests=count) for name, count in counts.items()})
+    usage = usage_of("c", SHARING, now, since=before)
+    assert (usage.window_seconds, usage.tenants[0].requests) == (10, 7)
