@@ -41,10 +41,10 @@ def microseconds(policy, credentials):
 
 
 def reload_milliseconds(pod, file, policy):
-    file.with_suffix(".new").write_bytes(bundles.bundle(serial=pod.serial + 1, **policy).pack())
-    serial, start = pod.serial + 1, time.perf_counter()
+    file.with_suffix(".new").write_bytes(bundles.bundle(serial=pod.policy.serial + 1, **policy).pack())
+    serial, start = pod.policy.serial + 1, time.perf_counter()
     file.with_suffix(".new").replace(file)
-    pod.confirm(serial, wait=60)
+    pod.policy.confirm(serial, wait=60)
     return (time.perf_counter() - start) * 1e3
 
 
@@ -61,7 +61,8 @@ def main():
             policy = population(count)
             reload = statistics.median(reload_milliseconds(pod, file, policy) for _ in range(9))
             costs = [
-                microseconds(pod.policy, each) for each in ([bundles.key_of("t1")] * 5000, tokens, tokens)
+                microseconds(pod.policy.current, each)
+                for each in ([bundles.key_of("t1")] * 5000, tokens, tokens)
             ]
             print(f"| {count:,} |", *(f"{cost:.0f} µs |" for cost in costs), f"{reload:.0f} ms |")
 

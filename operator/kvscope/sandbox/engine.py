@@ -36,13 +36,17 @@ def _install(folder: Path) -> None:
     )
 
 
-CPU_SETTINGS = {
-    # Without these, vLLM and the clients that it loads reach for outside addresses.
+OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_OFFLINE": "1",
+}
+"""Without these, vLLM and the clients that it loads reach for outside addresses."""
+
+CPU_SETTINGS = {
+    **OFFLINE,
     # One thread, no worker process and no compiler: the quickest start, and engines can share two cores.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",

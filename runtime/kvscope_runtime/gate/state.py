@@ -1,65 +1,58 @@
 """What the pod knows about itself, shared by the event loop and the watcher's and admin port's threads.
 
-Each attribute has one writer, which replaces it whole, so readers need no lock and never wait for the engine.
+It comes in pieces. Each is written by the one module that its docstring names, which replaces values whole,
+so readers need no lock and never wait for the engine.
 """
 
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from kvscope_runtime.contract.bundle import PublicPrefix
+from kvscope_runtime.contract.bundle import AdapterRevision, PublicPrefix
 from kvscope_runtime.contract.engine import CacheStats
 from kvscope_runtime.contract.pod import PodReport, Progress
-from kvscope_runtime.gate.access.errors import Refusal
+from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.access.policy import Policy
 
 WARMING = Progress(state="pending", message="Warming.")
-_STALE = "The operator has not confirmed this pod's policy within maxPolicyAge. Check that the operator runs."
+STALE = "The operator has not confirmed this pod's policy within maxPolicyAge. Check that the operator runs."
 
 
-class PodState:
-    def __init__(self, *, name: str, identity: str) -> None:
-        self.name = name
-        self.identity = identity
-        self.born = time.monotonic()
+class HeldPolicy:
+    """Written by `sync.watcher`."""
 
-        self.policy: Policy | None = None
-        self.on_policy: Callable[[], object] = lambda: None
-        """Called on the watcher's thread after each change."""
-        self.bundle_error: str | None = None
-        self.problem: str | None = None
-
-        self.started = False
-        self.draining_since: float | None = None
-        self.engine_alive: Callable[[], bool] = lambda: True
-        self.engine_version = ""
-        self.stats: CacheStats | None = None
-        self.disabled: dict[str, str] = {}
-        self.adapters: dict[str, Progress] = {}
-        self.warmed: list[tuple[PublicPrefix, Progress]] = []
-
+    def __init__(self) -> None:
+        self.current: Policy | None = None
+        self.error: str | None = None
+        """Why a newer bundle was not taken."""
         self._confirmed = -math.inf
         self._changed = threading.Condition()
-
-    @property
-    def enforced(self) -> Policy:
-        """For all that runs after the first bundle has arrived."""
-        assert self.policy is not None
-        return self.policy
+        self._listener: Callable[[], object] = lambda: None
 
     @property
     def serial(self) -> int:
-        return self.policy.bundle.serial if self.policy else 0
+        return self.current.bundle.serial if self.current else 0
 
     def enforce(self, policy: Policy) -> None:
         # Counted from when it was issued: a container that restarts while cut off finds the same old bundle.
         issued = time.monotonic() - max(time.time() - policy.bundle.issued_at, 0)
         with self._changed:
             self._confirmed = max(self._confirmed, issued)
-            self.policy = policy
+            self.current = policy
             self._changed.notify_all()
-        self.on_policy()
+        self._listener()
+
+    @contextmanager
+    def telling(self, listener: Callable[[], object]) -> Iterator[None]:
+        """`listener` is called on the watcher's thread after each change."""
+        before, self._listener = self._listener, listener
+        try:
+            yield
+        finally:
+            self._listener = before
 
     def confirm(self, newest: int, *, wait: float) -> None:
         """The operator says that `newest` is the current serial."""
@@ -67,39 +60,122 @@ class PodState:
             if self._changed.wait_for(lambda: self.serial >= newest, wait) and self.serial == newest:
                 self._confirmed = time.monotonic()
 
-    def policy_age(self) -> float:
+    def age(self) -> float:
         return time.monotonic() - self._confirmed
 
     def is_stale(self) -> bool:
-        limit = self.policy and self.policy.bundle.max_policy_age
-        return self.policy_age() > limit if limit else False
+        limit = self.current and self.current.bundle.max_policy_age
+        return self.age() > limit if limit else False
 
-    def require_fresh_policy(self) -> None:
-        if self.is_stale():
-            raise Refusal(503, "policy_stale", _STALE)
+
+@dataclass
+class Startup:
+    """Written by `lifecycle.startup`."""
+
+    problem: str | None = None
+
+
+@dataclass
+class Abilities:
+    """Written by `lifecycle.selftest`."""
+
+    engine_version: str = ""
+    disabled: Mapping[str, str] = field(default_factory=dict)
+    """Features that are off, each with the reason."""
+
+
+@dataclass
+class Life:
+    """Written by `lifecycle.life`."""
+
+    started: bool = False
+    draining_since: float | None = None
+    engine_alive: Callable[[], bool] = lambda: True
+
+
+@dataclass
+class Traffic:
+    """Written by `http.middleware`."""
+
+    calls: set[Call] = field(default_factory=set)
+
+
+@dataclass
+class CacheFigures:
+    """Written by `sync.cache_sync`."""
+
+    stats: CacheStats | None = None
+    # These start at zero, or a dashboard would miss their first increase.
+    rotations: dict[str, int] = field(default_factory=lambda: {"epoch": 0, "schedule": 0})
+
+
+@dataclass
+class LoadedAdapters:
+    """Written by `sync.adapters`."""
+
+    progress: dict[str, Progress] = field(default_factory=dict)
+    """By content digest."""
+    serving: Mapping[str, AdapterRevision] = field(default_factory=dict)
+    """By the Adapter's name."""
+    swaps: int = 0
+
+
+@dataclass
+class WarmedPrefixes:
+    """Written by `sync.public`."""
+
+    progress: list[tuple[PublicPrefix, Progress]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodState:
+    name: str
+    identity: str
+    born: float = field(default_factory=time.monotonic)
+
+    policy: HeldPolicy = field(default_factory=HeldPolicy)
+    startup: Startup = field(default_factory=Startup)
+    abilities: Abilities = field(default_factory=Abilities)
+    life: Life = field(default_factory=Life)
+    traffic: Traffic = field(default_factory=Traffic)
+    cache: CacheFigures = field(default_factory=CacheFigures)
+    adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
+    prefixes: WarmedPrefixes = field(default_factory=WarmedPrefixes)
+
+    @property
+    def enforced(self) -> Policy:
+        """For all that runs after the first bundle has arrived."""
+        assert self.policy.current is not None
+        return self.policy.current
 
     def is_ready(self) -> bool:
-        return self.started and self.draining_since is None and self.engine_alive() and not self.is_stale()
+        life = self.life
+        return (
+            life.started
+            and life.draining_since is None
+            and life.engine_alive()
+            and not self.policy.is_stale()
+        )
 
     def public_prefixes(self) -> dict[str, Progress]:
         """Those of the bundle in force. One whose text has just changed is pending, whatever its name was."""
-        known = {prefix.name: (prefix, progress) for prefix, progress in self.warmed}
+        known = {prefix.name: (prefix, progress) for prefix, progress in self.prefixes.progress}
         progress = {}
-        for prefix in self.policy.bundle.public_prefixes if self.policy else ():
+        for prefix in self.enforced.bundle.public_prefixes if self.policy.current else ():
             was, state = known.get(prefix.name, (None, WARMING))
             progress[prefix.name] = state if was == prefix else WARMING
         return progress
 
     def report(self) -> PodReport:
-        stats = self.stats
+        stats = self.cache.stats
         return PodReport(
-            serial=self.serial,
-            bundle_error=self.bundle_error,
-            problem=self.problem or (_STALE if self.is_stale() else None),
-            adapters=self.adapters,
+            serial=self.policy.serial,
+            bundle_error=self.policy.error,
+            problem=self.startup.problem or (STALE if self.policy.is_stale() else None),
+            adapters=self.adapters.progress,
             public_prefixes=self.public_prefixes(),
             blocks=stats.blocks if stats else None,
             block_size=stats.block_size if stats else None,
             guarantee_scale=stats.guarantee_scale if stats else 1.0,
-            disabled={**self.disabled, **(stats.disabled if stats else {})},
+            disabled={**self.abilities.disabled, **(stats.disabled if stats else {})},
         )

@@ -56,7 +56,7 @@ def _launch(flags: list[str]) -> None:
     BundleWatcher(Path(_variable(layout.ENV_BUNDLE_DIR), layout.BUNDLE_KEY), pod).start()
 
     settings.prepare_environment(os.environ)
-    pod.engine_version = releases.require_supported()
+    pod.abilities.engine_version = releases.require_supported()
     args = settings.parse(flags)
     bundle = wait_for_bundle(pod)
     settings.check_identity(args, bundle.version.identity)

@@ -22,27 +22,26 @@ from tests.support import bundles
 class Bench:
     def __init__(self):
         self.pod = PodState(name="chat-0", identity="sha256:0")
-        self.pod.started = True
+        self.pod.life.started = True
         self.metrics = Metrics(self.pod)
         self.engine = mock.Mock(max_model_len=4096)
         self.seen = []
         self.records = []
         self.app = self.one_prompt
-        shared = {"calls": set(), "metrics": self.metrics}
-        adapters = Adapters(self.pod, self.engine, store=StoreView(Path(), Path()), scratch=Path(), **shared)
+        adapters = Adapters(self.pod, self.engine, store=StoreView(Path(), Path()), scratch=Path())
         self.gate = Gate(
             lambda *asgi: self.app(*asgi),
             pod=self.pod,
             engine=self.engine,
             binder=Binder(adapters, undecided={"/v1/completions": frozenset({"brand_new"})}),
             write=lambda line: self.records.append(json.loads(line)),
-            **shared,
+            metrics=self.metrics,
         )
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(self.gate), base_url="http://pod")
         self.apply(**bundles.private("a", "b"))
 
     def apply(self, **policy):
-        self.pod.enforce(Policy(bundles.bundle(serial=self.pod.serial + 1, **policy)))
+        self.pod.policy.enforce(Policy(bundles.bundle(serial=self.pod.policy.serial + 1, **policy)))
         self.gate.recheck()
 
     async def one_prompt(self, connection, receive, send):

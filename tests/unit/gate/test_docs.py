@@ -23,7 +23,7 @@ def test_routes_fields_and_error_codes():
 
 
 async def test_the_record_and_the_metrics(bench):
-    bench.pod.stats = CacheStats(1, 1, {}, 0, {}, 1.0, 0, {})
+    bench.pod.cache.stats = CacheStats(1, 1, {}, 0, {}, 1.0, 0, {})
     await bench.post(headers={"X-Request-Id": "mine", "X-Evidence-Revisions": "v1"})
     assert missing(bench.records[0], "explanations.md") == []
     names = [each.name + "_total" * (each.type == "counter") for each in bench.metrics.collect()]

@@ -44,11 +44,11 @@ class _Handler(BaseHTTPRequestHandler):
         pod = self.server.pod
         path, _, query = self.path.partition("?")
         if path == STARTUP_PATH:
-            self._probe(pod.started)
+            self._probe(pod.life.started)
         elif path == READY_PATH:
             self._probe(pod.is_ready())
         elif path == LIVE_PATH:
-            self._probe(pod.engine_alive() or pod.draining_since is not None)
+            self._probe(pod.life.engine_alive() or pod.life.draining_since is not None)
         elif path == METRICS_PATH:
             self._answer(HTTPStatus.OK, generate_latest(self.server.registry), CONTENT_TYPE_LATEST)
         elif path == STATUS_PATH:
@@ -61,15 +61,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _status(self, pod: PodState, query: dict[str, str]) -> None:
         # Before the first good bundle there is no token, and nothing to tell but what is wrong with it.
-        if pod.policy is not None:
-            expected = f"Bearer {pod.policy.bundle.control_token}".encode()
+        if pod.policy.current is not None:
+            expected = f"Bearer {pod.policy.current.bundle.control_token}".encode()
             if not hmac.compare_digest(self.headers.get("Authorization", "").encode(), expected):
                 self._answer(HTTPStatus.UNAUTHORIZED)
                 return
             try:
                 if "serial" in query:
                     wait = min(MAX_WAIT, float(query.get("wait", 0)))
-                    pod.confirm(int(query["serial"]), wait=wait)
+                    pod.policy.confirm(int(query["serial"]), wait=wait)
             except ValueError:
                 self._answer(HTTPStatus.BAD_REQUEST, b"serial and wait must be numbers\n")
                 return

@@ -18,7 +18,7 @@ from kvscope_runtime.gate.access.policy import Grant
 from kvscope_runtime.gate.http import body
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.reply import Reply
-from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.state import STALE, PodState
 from kvscope_runtime.gate.sync.engine import Engine
 from kvscope_runtime.gate.telemetry import explain
 from kvscope_runtime.gate.telemetry.metrics import Metrics
@@ -39,7 +39,6 @@ class Gate:
         engine: Engine,
         binder: Binder,
         metrics: Metrics,
-        calls: set[Call],
         write: Callable[[bytes], object],
     ) -> None:
         self._app = app
@@ -47,7 +46,6 @@ class Gate:
         self._engine = engine
         self._binder = binder
         self._metrics = metrics
-        self._calls = calls
         self._write = write
 
     async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
@@ -61,13 +59,13 @@ class Gate:
         if call.path == routes.HEALTH and connection["method"] == "GET":
             await reply.answer(200 if self._pod.is_ready() else 503, {})
             return
-        self._calls.add(call)
+        self._pod.traffic.calls.add(call)
         try:
             await self._serve(call, connection, receive, reply)
         except Refusal as refusal:
             await reply.refuse(refusal)
         finally:
-            self._calls.discard(call)
+            self._pod.traffic.calls.discard(call)
             call.ticket = None
             call.status = call.status or 500
             self._metrics.observe(call)
@@ -75,7 +73,7 @@ class Gate:
 
     def recheck(self) -> None:
         """Ends the open calls that the policy now in force would not admit. Expiry alone ends none."""
-        for call in list(self._calls):
+        for call in list(self._pod.traffic.calls):
             if call.stamp and call.headers and call.caller and not call.refusal:
                 try:
                     self._pod.enforced.readmit(call.caller, call.headers, at=call.started)
@@ -95,7 +93,7 @@ class Gate:
             await self._forward(call, connection, headers.forwarded(), b"", receive, reply)
             return
         admission = self._admit(call, headers)
-        if (since := self._pod.draining_since) is not None and time.monotonic() > since + DRAIN_GRACE:
+        if (since := self._pod.life.draining_since) is not None and time.monotonic() > since + DRAIN_GRACE:
             raise Refusal(*SHUTTING_DOWN)
         route = routes.find(connection["method"], call.path)
         call.evidence = headers.evidence()
@@ -113,7 +111,8 @@ class Gate:
     def _admit(self, call: Call, headers: RequestHeaders) -> Grant:
         policy = call.policy = self._pod.enforced
         call.caller = policy.authenticate(headers, now=call.started)
-        self._pod.require_fresh_policy()
+        if self._pod.policy.is_stale():
+            raise Refusal(503, "policy_stale", STALE)
         return policy.admit(call.caller)
 
     async def _forward(

@@ -63,7 +63,7 @@ class Reply:
         headers = [header for header in start.get("headers", ()) if header[0] not in _OWN_HEADERS]
         headers.append((b"x-request-id", call.request_id.encode()))
         headers.append((b"cache-status", explain.cache_status(explain.summary(call)).encode()))
-        if self._pod.draining_since is not None:
+        if self._pod.life.draining_since is not None:
             # A kept-alive connection would go on reaching this pod after it has left the Service.
             headers.append((b"connection", b"close"))
         self.started, self._held = True, []

@@ -17,11 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 def wait_for_bundle(pod: PodState) -> Bundle:
-    while pod.policy is None:
-        pod.problem = pod.bundle_error
+    while pod.policy.current is None:
+        pod.startup.problem = pod.policy.error
         time.sleep(INTERVAL)
-    pod.problem = None
-    return pod.policy.bundle
+    pod.startup.problem = None
+    return pod.policy.current.bundle
 
 
 def wait_for_content(pod: PodState, store: StoreView, version: Version) -> None:
@@ -44,9 +44,9 @@ def wait_for_content(pod: PodState, store: StoreView, version: Version) -> None:
                     f"Stored files of the {role} differ from the pinned ones: {', '.join(damaged[:5])}. "
                     "If the fetcher does not repair them, delete the pod."
                 )
-            if problem and problem != pod.problem:
+            if problem and problem != pod.startup.problem:
                 logger.error("%s", problem)
-            pod.problem = problem
+            pod.startup.problem = problem
             # Looking at a damaged file again means hashing it again.
             time.sleep(AFTER_PROBLEM if problem else INTERVAL)
-    pod.problem = None
+    pod.startup.problem = None

@@ -19,12 +19,10 @@ from kvscope_runtime.contract.encoding import short
 from kvscope_runtime.contract.engine import Stamp
 from kvscope_runtime.contract.files import File, content_digest
 from kvscope_runtime.contract.pod import Progress
-from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.engine import Engine, EngineError
 from kvscope_runtime.gate.sync.store import StoreView
-from kvscope_runtime.gate.telemetry.metrics import Metrics
 
 RETRY_AFTER = 60.0
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -35,22 +33,12 @@ logger = logging.getLogger(__name__)
 
 
 class Adapters:
-    def __init__(
-        self,
-        pod: PodState,
-        engine: Engine,
-        *,
-        store: StoreView,
-        scratch: Path,
-        calls: set[Call],
-        metrics: Metrics,
-    ) -> None:
+    def __init__(self, pod: PodState, engine: Engine, *, store: StoreView, scratch: Path) -> None:
         self._pod = pod
         self._engine = engine
         self._store = store
         self._scratch = scratch
-        self._calls = calls
-        self._metrics = metrics
+        self._kept: list[str] = []
         self._loaded: dict[str, ExitStack] = {}
         self._failed: dict[str, tuple[Progress, float]] = {}
         self.serving: dict[str, AdapterRevision] = {}
@@ -70,16 +58,18 @@ class Adapters:
     @contextmanager
     def keeping(self, stamp: Stamp) -> Iterator[None]:
         """Keeps the revision loaded for a request of the runtime's own."""
-        self._calls.add(call := Call(stamp=stamp))
+        self._kept.append(stamp.adapter_revision)
         try:
             yield
         finally:
-            self._calls.discard(call)
+            self._kept.remove(stamp.adapter_revision)
 
     def is_settled(self) -> bool:
         """Whether every active revision is either loaded or known to be broken."""
         active = {adapter.active for adapter in self._pod.enforced.bundle.adapters}
-        return all(now.state != "pending" for digest, now in self._pod.adapters.items() if digest in active)
+        return all(
+            now.state != "pending" for digest, now in self._pod.adapters.progress.items() if digest in active
+        )
 
     async def reconcile(self) -> None:
         for digest in self._wanted():
@@ -109,7 +99,8 @@ class Adapters:
         return (
             digest in self._wanted()
             or any(revision.digest == digest for revision in self.serving.values())
-            or any(call.stamp and call.stamp.adapter_revision == digest for call in self._calls)
+            or digest in self._kept
+            or any(call.stamp and call.stamp.adapter_revision == digest for call in self._pod.traffic.calls)
         )
 
     def _is_due(self, digest: str) -> bool:
@@ -118,11 +109,20 @@ class Adapters:
     def _publish(self) -> None:
         adapters = self._pod.enforced.bundle.adapters
         self.serving = {adapter.uid: best for adapter in adapters if (best := self._best(adapter))}
-        self._metrics.adapters_serving(
-            {adapter.name: self.serving[adapter.uid] for adapter in adapters if adapter.uid in self.serving}
+        named = {
+            adapter.name: self.serving[adapter.uid] for adapter in adapters if adapter.uid in self.serving
+        }
+        before = self._pod.adapters.serving
+        self._pod.adapters.swaps += sum(
+            before.get(name, now).digest != now.digest for name, now in named.items()
         )
-        self._pod.adapters = {digest: self._progress(digest) for digest in (*self._wanted(), *self._loaded)}
-        self._failed = {digest: why for digest, why in self._failed.items() if digest in self._pod.adapters}
+        self._pod.adapters.serving = named
+        self._pod.adapters.progress = {
+            digest: self._progress(digest) for digest in (*self._wanted(), *self._loaded)
+        }
+        self._failed = {
+            digest: why for digest, why in self._failed.items() if digest in self._pod.adapters.progress
+        }
 
     def _progress(self, digest: str) -> Progress:
         if digest in self._loaded:

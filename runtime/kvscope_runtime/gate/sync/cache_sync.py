@@ -13,19 +13,17 @@ from kvscope_runtime.gate.access.policy import Policy
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.engine import Engine
-from kvscope_runtime.gate.telemetry.metrics import Metrics
 
 ROTATION_SPACING = 5.0
 """With thousands of staggered scopes one is always rotating, and each policy stalls the engine briefly."""
 
 
 class CacheSync:
-    def __init__(self, pod: PodState, engine: Engine, *, adapters: Adapters, metrics: Metrics) -> None:
+    def __init__(self, pod: PodState, engine: Engine, *, adapters: Adapters) -> None:
         self.public: tuple[PublicTokens, ...] = ()
         self._pod = pod
         self._engine = engine
         self._adapters = adapters
-        self._metrics = metrics
         self._lock = asyncio.Lock()
         self._policy: Policy | None = None
         self._rules: dict[str, ScopeRule] = {}
@@ -47,7 +45,7 @@ class CacheSync:
             if wanted != self._sent:
                 await self._engine.configure(wanted)
             self._sent = wanted
-            self._pod.stats = await self._engine.stats()
+            self._pod.cache.stats = await self._engine.stats()
 
     def _draw_rules(self, policy: Policy) -> None:
         now, scopes = time.time(), policy.bundle.scopes
@@ -57,6 +55,8 @@ class CacheSync:
         if self._policy is not None:
             for name, before in self._policy.bundle.scopes.items():
                 if name in rules and rules[name].generation != self._rules[name].generation:
-                    self._metrics.rotated("schedule" if before.epoch == scopes[name].epoch else "epoch")
+                    self._pod.cache.rotations[
+                        "schedule" if before.epoch == scopes[name].epoch else "epoch"
+                    ] += 1
         soonest = min((salts.next_rotation(scope, now) for scope in scopes.values()), default=math.inf)
         self._policy, self._rules, self._rules_due = policy, rules, max(soonest, now + ROTATION_SPACING)

@@ -80,7 +80,7 @@ class PrefixWarmer:
     async def _tokens(self, prefix: PublicPrefix) -> tuple[int, ...]:
         if not (self._engine.generates and self._engine.caches_prefixes):
             raise EngineError("Public prefixes need a model that generates text, with prefix caching on.")
-        if reason := self._pod.stats and self._pod.stats.disabled.get("publicPrefixes"):
+        if reason := self._pod.cache.stats and self._pod.cache.stats.disabled.get("publicPrefixes"):
             raise EngineError(reason)
         one, other = [await self._engine.render(prefix, user=text) for text in ("a", "0")]
         common = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
@@ -105,10 +105,10 @@ class PrefixWarmer:
         await self._sync.reconcile()
 
     def _state(self, variant: _Variant) -> str | None:
-        return self._pod.stats.public.get(variant.public.key) if self._pod.stats else None
+        return self._pod.cache.stats.public.get(variant.public.key) if self._pod.cache.stats else None
 
     def _publish(self, declared: tuple[PublicPrefix, ...]) -> None:
-        self._pod.warmed = [(prefix, self._progress(prefix.name)) for prefix in declared]
+        self._pod.prefixes.progress = [(prefix, self._progress(prefix.name)) for prefix in declared]
 
     def _progress(self, name: str) -> Progress:
         if name in self._failures:

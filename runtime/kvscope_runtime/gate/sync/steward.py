@@ -10,7 +10,6 @@ from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.cache_sync import CacheSync
 from kvscope_runtime.gate.sync.engine import Engine
 from kvscope_runtime.gate.sync.public import PrefixWarmer
-from kvscope_runtime.gate.telemetry.metrics import Metrics
 
 ADAPTER_INTERVAL = 0.25
 INTERVAL = 1.0
@@ -19,10 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 class Steward:
-    def __init__(self, pod: PodState, engine: Engine, *, adapters: Adapters, metrics: Metrics) -> None:
+    def __init__(self, pod: PodState, engine: Engine, *, adapters: Adapters) -> None:
         self._pod = pod
         self._adapters = adapters
-        self._sync = CacheSync(pod, engine, adapters=adapters, metrics=metrics)
+        self._sync = CacheSync(pod, engine, adapters=adapters)
         self._public = PrefixWarmer(pod, engine, adapters=adapters, sync=self._sync)
         self._wakers: list[asyncio.Event] = []
 
@@ -48,7 +47,7 @@ class Steward:
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], interval: float) -> None:
         self._wakers.append(waker := asyncio.Event())
-        while self._pod.engine_alive():
+        while self._pod.life.engine_alive():
             waker.clear()
             try:
                 await step()

@@ -60,18 +60,18 @@ class BundleWatcher:
             return f"The bundle is for identity {short(digest)}, but this pod runs {short(pod.identity)}."
         if not bundle.served_names:
             return "The bundle gives the model no name."
-        if pod.policy is None or bundle.serial > pod.serial:
-            pod.bundle_error = None
-            pod.enforce(Policy(bundle))
+        if pod.policy.current is None or bundle.serial > pod.policy.serial:
+            pod.policy.error = None
+            pod.policy.enforce(Policy(bundle))
             logger.info("Enforcing bundle %d", bundle.serial)
-        elif bundle.serial < pod.serial:
-            return f"Bundle {bundle.serial} is older than bundle {pod.serial}, which stays in force."
+        elif bundle.serial < pod.policy.serial:
+            return f"Bundle {bundle.serial} is older than bundle {pod.policy.serial}, which stays in force."
         return None
 
     def _report(self, error: str | None) -> None:
-        if error and error != self._pod.bundle_error:
+        if error and error != self._pod.policy.error:
             logger.error("%s", error)
-        self._pod.bundle_error = error
+        self._pod.policy.error = error
 
     def _run(self) -> None:
         while True:

@@ -93,7 +93,7 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
             evicted_tokens=outcome.evicted_tokens,
             prefill_seconds=round(outcome.prefill_seconds, 4),
             budget_wait_seconds=round(outcome.budget_wait_seconds, 4),
-            block_size=pod.stats and pod.stats.block_size,
+            block_size=pod.cache.stats and pod.cache.stats.block_size,
         )
     return {name: value for name, value in fields.items() if value is not None}
 

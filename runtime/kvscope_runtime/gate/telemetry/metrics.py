@@ -4,13 +4,12 @@ Cardinality is bounded by `Labels`: past its cap, further tenants or scopes are 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvscope_runtime.contract.bundle import AdapterRevision
 from kvscope_runtime.contract.engine import CacheStats, Outcome
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.state import PodState
@@ -37,8 +36,6 @@ _COUNTERS = {
     "budget_wait_seconds": (_WHO, "Seconds that requests waited for their scope's limit."),
     "budget_refusals": (_WHO, "Requests answered 429 after their budget's maxWait."),
     "refusals": (("code",), "Requests that the gate refused or ended."),
-    "rotations": (("cause",), "Scopes whose salt changed, by a new epoch or on schedule."),
-    "adapter_swaps": ((), "Times that an adapter's names moved to another revision."),
 }
 
 
@@ -58,17 +55,12 @@ class Labels:
 
 class Metrics(Collector):
     def __init__(self, pod: PodState) -> None:
-        self.open_requests: Callable[[], int] = lambda: 0
         self._pod = pod
         self._callers = Labels()
         self._scopes = Labels()
         self._counts: dict[str, defaultdict[tuple[str, ...], float]] = {
             name: defaultdict(float) for name in _COUNTERS
         }
-        # These start at zero, or a dashboard would miss their first increase.
-        self._counts["rotations"].update({("epoch",): 0, ("schedule",): 0})
-        self._counts["adapter_swaps"][()] = 0
-        self._serving: Mapping[str, AdapterRevision] = {}
         self._recent_seconds = 0.0
         self._recent_tokens = 0.0
 
@@ -84,19 +76,11 @@ class Metrics(Collector):
             self._counts["budget_refusals"][who] += 1
             self._counts["budget_wait_seconds"][who] += call.outcomes[0].budget_wait_seconds
 
-    def rotated(self, cause: str) -> None:
-        self._counts["rotations"][cause,] += 1
-
-    def adapters_serving(self, serving: Mapping[str, AdapterRevision]) -> None:
-        moved = sum(self._serving.get(name, now).digest != now.digest for name, now in serving.items())
-        self._counts["adapter_swaps"][()] += moved
-        self._serving = serving
-
     def collect(self) -> Iterator[Metric]:
         for name, (labels, text) in _COUNTERS.items():
             yield _family(CounterMetricFamily, name, text, self._counts[name].copy(), labels)
         yield from self._pod_metrics()
-        if stats := self._pod.stats:
+        if stats := self._pod.cache.stats:
             yield from self._pool_metrics(stats)
 
     def _count(self, who: tuple[str, ...], outcome: Outcome) -> None:
@@ -122,22 +106,27 @@ class Metrics(Collector):
 
     def _pod_metrics(self) -> Iterator[Metric]:
         pod = self._pod
-        yield _gauge("bundle_serial", "The bundle in force.", pod.serial)
-        yield _gauge("bundle_broken", "1 while the mounted bundle cannot be taken.", bool(pod.bundle_error))
-        yield _gauge("open_requests", "Requests inside the gate.", self.open_requests())
-        if pod.policy is None:
+        rotations = {(cause,): count for cause, count in pod.cache.rotations.items()}
+        text = "Scopes whose salt changed, by a new epoch or on schedule."
+        yield _family(CounterMetricFamily, "rotations", text, rotations, ("cause",))
+        text = "Times that an adapter's names moved to another revision."
+        yield _family(CounterMetricFamily, "adapter_swaps", text, {(): pod.adapters.swaps}, ())
+        yield _gauge("bundle_serial", "The bundle in force.", pod.policy.serial)
+        yield _gauge("bundle_broken", "1 while the mounted bundle cannot be taken.", bool(pod.policy.error))
+        yield _gauge("open_requests", "Requests inside the gate.", len(pod.traffic.calls))
+        if pod.policy.current is None:
             return
-        yield _gauge("policy_age_seconds", "Since the operator last confirmed the bundle.", pod.policy_age())
-        bundle = pod.policy.bundle
+        yield _gauge("policy_age_seconds", "Since the operator last confirmed the bundle.", pod.policy.age())
+        bundle = pod.policy.current.bundle
         about = {
             "cache_namespace": bundle.name,
             "version": str(bundle.version.number),
             "identity": pod.identity,
             "model_revision": bundle.version.model_revision,
-            "vllm_version": pod.engine_version,
+            "vllm_version": pod.abilities.engine_version,
         }
         yield _gauges("engine_info", "What this pod runs.", {tuple(about.values()): 1}, *about)
-        serving = {(name, each.revision): 1 for name, each in self._serving.items()}
+        serving = {(name, each.revision): 1 for name, each in pod.adapters.serving.items()}
         yield _gauges("adapter_info", "The revision behind each adapter.", serving, "adapter", "revision")
         shared = {(name,): now.state == "ready" for name, now in pod.public_prefixes().items()}
         yield _gauges("public_prefix_ready", "1 once the prefix is warmed and shared.", shared, "prefix")
@@ -152,7 +141,7 @@ class Metrics(Collector):
 
         held, budget, waiting, breached = (Counter[tuple[str, ...]]() for _ in range(4))
         for name, usage in stats.scopes.items():
-            if self._pod.policy is None or name not in self._pod.policy.bundle.scopes:
+            if self._pod.policy.current is None or name not in self._pod.policy.current.bundle.scopes:
                 continue  # The self-test's, or one that has just been retired.
             scope = self._scopes(name)
             held[*scope, "running"] += usage.running

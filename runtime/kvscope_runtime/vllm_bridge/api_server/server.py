@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import signal
-import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -14,10 +13,10 @@ import uvloop
 from vllm import envs
 from vllm.entrypoints.launchers.api_server import entry
 
-from kvscope_runtime.gate.access.call import Call
-from kvscope_runtime.gate.access.errors import Refusal, Unfit
+from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.http.binding import Binder
-from kvscope_runtime.gate.http.middleware import SHUTTING_DOWN, Gate
+from kvscope_runtime.gate.http.middleware import Gate
+from kvscope_runtime.gate.lifecycle import life
 from kvscope_runtime.gate.lifecycle.selftest import prove_salting
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
@@ -29,10 +28,6 @@ from kvscope_runtime.vllm_bridge.api_server.frontend import VllmEngine
 from kvscope_runtime.vllm_bridge.api_server.protocol import BoundedHeadProtocol
 from kvscope_runtime.vllm_bridge.compat import releases
 
-POLL = 0.05
-QUIET = 0.5
-"""A draining pod stops once it has had no open request for this many seconds."""
-
 logger = logging.getLogger(__name__)
 
 
@@ -43,11 +38,11 @@ def run(args: Namespace, *, pod: PodState, metrics: Metrics, store: StoreView, s
     except Unfit:
         raise
     except Exception as error:
-        if pod.started:
+        if pod.life.started:
             raise
         logger.exception("vLLM failed to start")
         raise Unfit(f"vLLM failed to start: {str(error)[:1000]}") from error
-    if pod.draining_since is None:
+    if pod.life.draining_since is None:
         raise SystemExit("vLLM's server has stopped. The log above says why.")
 
 
@@ -68,16 +63,14 @@ async def serve(
         hooks.install(app.state, engine, pod)
         schemas.drop_refused_routes(app)
     except AttributeError as error:
-        raise releases.misfit(pod.engine_version, error) from error
-    pod.engine_alive = lambda: not client.errored
+        raise releases.misfit(pod.abilities.engine_version, error) from error
+    life.follow_engine(pod, lambda: not client.errored)
     if not engine.caches_prefixes:
-        pod.disabled = {"prefixCache": "vLLM does not cache prefixes for this model."}
+        pod.abilities.disabled = {"prefixCache": "vLLM does not cache prefixes for this model."}
     await prove_salting(engine)
 
-    calls: set[Call] = set()
-    metrics.open_requests = calls.__len__
-    adapters = Adapters(pod, engine, store=store, scratch=scratch, calls=calls, metrics=metrics)
-    steward = Steward(pod, engine, adapters=adapters, metrics=metrics)
+    adapters = Adapters(pod, engine, store=store, scratch=scratch)
+    steward = Steward(pod, engine, adapters=adapters)
     await steward.prepare()
     envs.enable_envs_cache()  # As the engine core does: several are read for each request.
     # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
@@ -87,38 +80,21 @@ async def serve(
         engine=engine,
         binder=Binder(adapters, undecided=schemas.undecided_fields(app)),
         metrics=metrics,
-        calls=calls,
         # vLLM puts a prefix on each line of sys.stdout.
         write=partial(os.write, 1),
     )
     loop = asyncio.get_running_loop()
-    pod.on_policy = lambda: [loop.call_soon_threadsafe(step) for step in (gate.recheck, steward.wake)]
-    tasks = [loop.create_task(steward.run()), loop.create_task(_live_and_drain(app, pod, gate, calls))]
+    tasks = [loop.create_task(steward.run()), loop.create_task(_live(app, pod, gate))]
     try:
-        return await serve_http(app, http=BoundedHeadProtocol, **options)
+        with pod.policy.telling(lambda: [*map(loop.call_soon_threadsafe, (gate.recheck, steward.wake))]):
+            return await serve_http(app, http=BoundedHeadProtocol, **options)
     finally:
-        pod.on_policy = lambda: None
         for task in tasks:
             task.cancel()
 
 
-async def _live_and_drain(app: Any, pod: PodState, gate: Gate, calls: set[Call]) -> None:
-    """vLLM's own drain stops its renderer first, which fails requests that are still on their way here."""
+async def _live(app: Any, pod: PodState, gate: Gate) -> None:
     while not getattr(getattr(app.state, "server", None), "started", False):
-        await asyncio.sleep(POLL)
-    told_to_stop = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told_to_stop.set)
-    pod.started = True
-    logger.info("Serving")
-
-    await told_to_stop.wait()
-    busy = pod.draining_since = time.monotonic()
-    deadline = busy + app.state.vllm_config.shutdown_timeout
-    logger.info("Draining %d requests", len(calls))
-    while time.monotonic() < min(deadline, busy + QUIET):
-        await asyncio.sleep(POLL)
-        busy = time.monotonic() if calls else busy
-    for call in list(calls):
-        gate.cut(call, Refusal(*SHUTTING_DOWN))
-    await asyncio.sleep(POLL)
+        await asyncio.sleep(life.POLL)
+    await life.live_and_drain(pod, gate, drain_timeout=app.state.vllm_config.shutdown_timeout)
     signal.raise_signal(signal.SIGINT)  # vLLM's handler is still in place for this one.

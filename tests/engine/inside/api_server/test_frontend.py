@@ -97,7 +97,7 @@ async def app(tmp_path_factory):
         public_prefixes=[PublicPrefix(name="p", system=SYSTEM)],
     )
     pod = PodState(name="chat-0", identity="sha256:0")
-    pod.enforce(Policy(bundle))
+    pod.policy.enforce(Policy(bundle))
     args = settings.parse(["--max-model-len=512", "--enable-lora", "--enforce-eager", "--disable-log-stats"])
     settings.complete(args, bundle, store=store, scratch=folder, host="127.0.0.1")
     with (

@@ -169,20 +169,20 @@ async def test_a_crash_is_answered_and_logged_without_its_message(bench, caplog,
 
 
 async def test_a_pod_cut_off_for_too_long_stops_until_it_is_confirmed(bench):
-    bench.pod._confirmed = float("-inf")  # As in a container that has just restarted.
+    bench.pod.policy._confirmed = float("-inf")  # As in a container that has just restarted.
     bench.apply(**bundles.private("a"), issued_at=time.time() - 61, max_policy_age=60)
     assert code(await bench.post()) == (503, "policy_stale")
     assert (await bench.http.get("/health")).status_code == 503
-    bench.pod.confirm(bench.pod.serial + 1, wait=0)
+    bench.pod.policy.confirm(bench.pod.policy.serial + 1, wait=0)
     assert "maxPolicyAge" in bench.pod.report().problem
-    bench.pod.confirm(bench.pod.serial, wait=0)
+    bench.pod.policy.confirm(bench.pod.policy.serial, wait=0)
     assert (await bench.post()).status_code == 200
 
 
 async def test_a_draining_pod_admits_requests_only_for_a_while(bench):
-    bench.pod.draining_since = time.monotonic()
+    bench.pod.life.draining_since = time.monotonic()
     assert (await bench.post()).status_code == 200
-    bench.pod.draining_since -= DRAIN_GRACE + 1
+    bench.pod.life.draining_since -= DRAIN_GRACE + 1
     assert code(await bench.post()) == (503, "shutting_down")
 
 

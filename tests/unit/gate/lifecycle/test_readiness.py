@@ -70,8 +70,8 @@ async def test_a_prefix_is_warmed_again_when_the_template_prints_a_new_date(benc
     monkeypatch.setattr(public, "RENDER_EVERY", 0)
     engine = Engine()
     bench.apply(public_prefixes=[PublicPrefix(name="p", system="hi")])
-    adapters = Adapters(bench.pod, engine, store=NOWHERE, scratch=Path(), calls=set(), metrics=bench.metrics)
-    steward = Steward(bench.pod, engine, adapters=adapters, metrics=bench.metrics)
+    adapters = Adapters(bench.pod, engine, store=NOWHERE, scratch=Path())
+    steward = Steward(bench.pod, engine, adapters=adapters)
     for engine.date in (1, 1, 2):
         await steward.prepare()
     assert [tokens for _, tokens in engine.warmed] == [[1, *b"hi"], [2, *b"hi"]]

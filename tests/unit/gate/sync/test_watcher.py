@@ -71,11 +71,11 @@ def admin(pod):
 def test_a_bad_bundle_leaves_the_last_good_one_in_force(pod, mount, bad, cause):
     mount(serial=5)
     mount(**bad)
-    assert pod.serial == 5
-    assert cause in pod.bundle_error
-    assert "hunter2" not in pod.bundle_error
+    assert pod.policy.serial == 5
+    assert cause in pod.policy.error
+    assert "hunter2" not in pod.policy.error
     mount(serial=7)
-    assert (pod.serial, pod.bundle_error) == (7, None)
+    assert (pod.policy.serial, pod.policy.error) == (7, None)
 
 
 def test_the_admin_port_answers_before_any_bundle_and_wants_the_token_after(mount, admin):
@@ -100,13 +100,13 @@ def test_the_status_call_waits_for_a_serial(mount, admin):
 
 
 def test_a_dead_engine_fails_the_liveness_probe(pod, admin):
-    pod.started, pod.engine_alive = True, lambda: False
+    pod.life.started, pod.life.engine_alive = True, lambda: False
     assert [admin.get(path).status_code for path in ("/livez", "/readyz")] == [503, 503]
 
 
 def test_a_changed_prefix_is_not_reported_as_warm(pod, mount):
     old = PublicPrefix(name="p", system="old")
-    pod.warmed = [(old, Progress(state="ready"))]
+    pod.prefixes.progress = [(old, Progress(state="ready"))]
     mount(serial=1, public_prefixes=[old])
     assert pod.report().public_prefixes["p"].state == "ready"
     mount(serial=2, public_prefixes=[PublicPrefix(name="p", system="new")])
