@@ -6,8 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvscope.sandbox.engine import engine_python
-from tests.support.inside import INSIDE, ROOT, VERSIONS, engine_environment
+from tests.support.inside import INSIDE, ROOT, VERSIONS, engine_environment, vllm_python
 
 FILES = sorted(str(path.relative_to(INSIDE)) for path in INSIDE.rglob("test_*.py"))
 
@@ -23,7 +22,7 @@ def results(request, tmp_path_factory):
         files = [INSIDE / params["file"] for params in selected if params["vllm"] == vllm]
         options = [f"--junitxml={report}", "-o", "junit_family=xunit1", "--continue-on-collection-errors"]
         done = subprocess.run(
-            [engine_python(), "-m", "pytest", "-q", "--tb=short", *options, *files],
+            [vllm_python(), "-m", "pytest", "-q", "--tb=short", *options, *files],
             env=engine_environment(vllm),
             cwd=ROOT,
             capture_output=True,

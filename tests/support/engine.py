@@ -14,18 +14,21 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvscope.sandbox.engine import engine_python
 from kvscope.sandbox.processes import Process, answers
 from kvscope_runtime.contract import identity
 from kvscope_runtime.contract import pod as layout
 from tests.support import bundles
 from tests.support.content import store_content, version_of
-from tests.support.inside import engine_environment
+from tests.support.inside import INSTALLED, engine_environment, vllm_python
 from tests.support.models import tiny_model, write_files
 from tests.support.waiting import eventually
 
 BLOCK = 32
 FLAGS = {"dtype": "float32", "block-size": BLOCK, "max-model-len": 4096, "kv-cache-memory-bytes": 32 << 20}
+# On a GPU, CUDA graphs and async scheduling stay on as in production, and several engines share the device.
+_DEVICE_FLAGS = (
+    {"gpu-memory-utilization": 0.1, "async-scheduling": True} if INSTALLED else {"enforce-eager": True}
+)
 LORA = {"enable-lora": True, "max-loras": 2, "max-cpu-loras": 2, "max-lora-rank": 16}
 _IDENTITY_FLAGS = {
     "dtype": identity.DTYPE,
@@ -56,7 +59,7 @@ class _Server:
         self.folder = Path(folder)
         self.log = self.folder / "engine.log"
         self.address = "127.{}.{}.{}".format(*(1 + secrets.randbelow(250) for _ in range(3)))
-        self.flags = FLAGS | {"enforce-eager": True} | (flags or {})
+        self.flags = FLAGS | _DEVICE_FLAGS | (flags or {})
         scheme = "https" if "ssl-certfile" in self.flags else "http"
         self.url = f"{scheme}://{self.address}:{layout.SERVING_PORT}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
@@ -108,9 +111,7 @@ class _Server:
     def _run(self, module, *arguments):
         given = {name: value for name, value in self.flags.items() if value is not None}
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
-        self.process = Process(
-            [engine_python(), "-m", module, *arguments, *flags], log=self.log, env=self.env
-        )
+        self.process = Process([vllm_python(), "-m", module, *arguments, *flags], log=self.log, env=self.env)
 
 
 class StockEngine(_Server):

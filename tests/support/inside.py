@@ -22,7 +22,7 @@ LIVE = "installed" if INSTALLED else "0.32"
 """The release that runs models."""
 VERSIONS = (LIVE,) if INSTALLED else (LIVE, os.environ.get("KVSCOPE_TEST_RELEASE", "0.36"))
 # What later releases import and the CPU build's environment lacks.
-_NEEDED_LATER = ("orjson==3.13.0", "meteorjson==3.13.0")
+_NEEDED_LATER = ("orjson==3.13.0", "meteorjson==3.13.0", *os.environ.get("KVSCOPE_TEST_WITH", "").split())
 
 
 def vllm_python():

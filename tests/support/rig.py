@@ -27,7 +27,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from kvscope_runtime.contract.bundle import Budget
 from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
 from kvscope_runtime.vllm_bridge.compat import wire
-from kvscope_runtime.vllm_bridge.engine_core.scheduler import ScopedScheduler
+from kvscope_runtime.vllm_bridge.engine_core.scheduler import ScopedScheduler, control
 from tests.support.models import tiny_model, write_files
 
 NEWER = hasattr(kv, "KVCacheGroup")
@@ -152,6 +152,9 @@ class Rig:
 
     def configure(self, cache_policy):
         self.scheduler.kvscope.configure(wire.decode_policy(wire.encode_policy(cache_policy)))
+
+    def control(self, name, data=b""):
+        return control(self, name, data)
 
     def cache_stats(self):
         return self.scheduler.kvscope.cache.stats()

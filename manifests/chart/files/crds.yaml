@@ -1709,10 +1709,12 @@ spec:
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
-                    - message: must be an image reference, such as registry.example.com/vllm-openai:v0.35.0
+                    - message: must be an image reference, such as registry.example.com/vllm-openai:v0.36.0
                       rule: self.matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
-                    description: A vLLM image, 0.32 to 0.35. A tag is followed; the operator's default is kept until
-                      the next roll.
+                    - message: kvscope does not run on this vLLM release; use 0.32 to 0.36
+                      rule: '!self.matches(r''(^|/)vllm-openai(-[a-z]+)?:v(0[.](0|1|2|3|4|5|6|7|8|9|10|11|12|13|14|15|16|17|18|19|20|21|22|23|24|25|26|27|28|29|30|31)[.][0-9]+)([^0-9]|$)'')'
+                    description: A vLLM image, 0.32 or later. A tag is followed; the operator's default is kept
+                      until the next roll.
                   certSecretRef:
                     properties:
                       name:
@@ -1798,23 +1800,27 @@ spec:
                       - message: 'remove this flag: it has a field of its own in the CacheNamespace, Model or Adapter'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--dtype'', ''--kv-cache-dtype'',
                           ''--quantization'', ''--block-size'', ''--tensor-parallel-size'', ''--max-model-len'',
-                          ''--enable-lora'', ''--no-enable-lora'', ''--max-loras'', ''--max-cpu-loras'', ''--max-lora-rank'',
-                          ''--kv-cache-memory-bytes'', ''--shutdown-timeout'', ''--served-model-name'', ''--model'',
-                          ''--tokenizer'', ''--revision'', ''--code-revision'', ''--tokenizer-revision'', ''--hf-config-path'',
-                          ''--hf-token'', ''--chat-template'', ''--lora-modules'', ''--default-mm-loras'', ''--api-key'',
-                          ''--ssl-certfile'', ''--ssl-keyfile''])'
+                          ''--enable-lora'', ''--max-loras'', ''--max-cpu-loras'', ''--max-lora-rank'', ''--kv-cache-memory-bytes'',
+                          ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--no-enable-lora'', ''--served-model-name'',
+                          ''--model'', ''--tokenizer'', ''--revision'', ''--code-revision'', ''--tokenizer-revision'',
+                          ''--hf-config-path'', ''--hf-token'', ''--chat-template'', ''--lora-modules'', ''--default-mm-loras'',
+                          ''--api-key'', ''--disable-lora''])'
                       - message: 'remove this flag: it is set by kvscope, which needs it to isolate callers'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--host'', ''--port'',
                           ''--uds'', ''--root-path'', ''--middleware'', ''--scheduler-cls'', ''--enable-prefix-caching'',
-                          ''--no-enable-prefix-caching'', ''--prefix-caching-hash-algo'', ''--no-enable-prompt-tokens-details''])'
+                          ''--no-enable-prefix-caching'', ''--prefix-caching-hash-algo'', ''--no-enable-prompt-tokens-details'',
+                          ''--disable-prefix-caching'', ''--disable-prompt-tokens-details'']) || self.replace(''_'',
+                          ''-'') in [''--enable-prefix-caching'', ''--host'', ''--host=0.0.0.0'', ''--host=::'',
+                          ''--port'', ''--port=8000'', ''--prefix-caching-hash-algo'', ''--prefix-caching-hash-algo=sha256'']'
                       - message: 'remove this flag: it could change the computation unseen'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--config'', ''--enable-sleep-mode'',
-                          ''--weight-transfer-config'', ''--allowed-local-media-path''])'
+                          ''--weight-transfer-config'', ''--allowed-local-media-path'', ''--model-share-config''])'
                       - message: 'remove this flag: it would let state or requests pass around the gate'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--kv-transfer-config'',
                           ''--kv-events-config'', ''--kv-offloading-size'', ''--kv-offloading-backend'', ''--ec-transfer-config'',
                           ''--ec-events-config'', ''--aux-output-config'', ''--mm-tensor-refs-config'', ''--grpc'',
-                          ''--grpc-port'', ''--headless'', ''--tokens-only'', ''--enable-scale-out'', ''--tool-server''])'
+                          ''--grpc-port'', ''--headless'', ''--tokens-only'', ''--enable-scale-out'', ''--tool-server'',
+                          ''--enable-prompt-token-ids''])'
                       - message: 'remove this flag: it would write prompts to the log'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--enable-log-requests'',
                           ''--enable-log-outputs''])'
@@ -1822,12 +1828,30 @@ spec:
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--api-server-count'',
                           ''--data-parallel-size'', ''--data-parallel-size-local'', ''--data-parallel-rank'', ''--data-parallel-start-rank'',
                           ''--data-parallel-external-lb'', ''--data-parallel-hybrid-lb'', ''--data-parallel-multi-port-external-lb'',
-                          ''--enable-elastic-ep'', ''--nnodes''])'
+                          ''--enable-elastic-ep'', ''--nnodes'']) || self.replace(''_'', ''-'') in [''--api-server-count'',
+                          ''--api-server-count=1'', ''--data-parallel-size'', ''--data-parallel-size=1'', ''--nnodes'',
+                          ''--nnodes=1'']'
+                      - message: 'remove this flag: it would run a caller''s own template or tensors'
+                        rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--trust-request-chat-template'',
+                          ''--enable-prompt-embeds''])'
                     maxItems: 128
                     type: array
                     x-kubernetes-validations:
                     - message: the first item must be a --flag; the model comes from modelRef
                       rule: size(self) == 0 || self[0].startsWith('--')
+                    - message: 'kvscope sets these flags; remove the one whose value differs: --prefix-caching-hash-algo=sha256
+                        --host=0.0.0.0 --host=:: --port=8000 --api-server-count=1 --data-parallel-size=1 --nnodes=1'
+                      rule: '[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22,
+                        23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44,
+                        45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66,
+                        67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88,
+                        89, 90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108,
+                        109, 110, 111, 112, 113, 114, 115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126,
+                        127].all(i, i >= size(self) || !(self[i].replace(''_'', ''-'') in [''--api-server-count'',
+                        ''--data-parallel-size'', ''--host'', ''--nnodes'', ''--port'', ''--prefix-caching-hash-algo''])
+                        || (i + 1 < size(self) && self[i].replace(''_'', ''-'') + ''='' + self[i + 1] in [''--prefix-caching-hash-algo=sha256'',
+                        ''--host=0.0.0.0'', ''--host=::'', ''--port=8000'', ''--api-server-count=1'', ''--data-parallel-size=1'',
+                        ''--nnodes=1'']))'
                   env:
                     description: More variables. All but those known to be harmless are part of the identity.
                     items:
@@ -1843,10 +1867,12 @@ spec:
                           - message: 'remove this variable: it is set by kvscope, which needs it to run its runtime
                               on pinned files'
                             rule: '!(self in [''PYTHONPATH'', ''PYTHONHOME'', ''HF_HUB_OFFLINE'', ''TRANSFORMERS_OFFLINE'',
-                              ''VLLM_USE_MODELSCOPE'', ''VLLM_MODEL_REDIRECT_PATH'', ''PROMETHEUS_MULTIPROC_DIR''])'
+                              ''VLLM_USE_MODELSCOPE'', ''VLLM_MODEL_REDIRECT_PATH''])'
                           - message: 'remove this variable: it is a credential; only the fetcher may hold one, through
                               the source''s secretRef'
                             rule: '!(self in [''HF_TOKEN'', ''HUGGING_FACE_HUB_TOKEN''])'
+                          - message: 'remove this variable: it would hide kvscope''s metrics'
+                            rule: '!(self in [''PROMETHEUS_MULTIPROC_DIR''])'
                           - message: 'remove this variable: it would let state or requests pass around the gate'
                             rule: '!(self in [''VLLM_API_KEY'', ''VLLM_USE_RUST_FRONTEND'', ''VLLM_SERVER_DEV_MODE'',
                               ''VLLM_ENABLE_RESPONSES_API_STORE'', ''VLLM_ALLOW_RUNTIME_LORA_UPDATING'', ''VLLM_LORA_RESOLVER_CACHE_DIR'',
@@ -1892,7 +1918,7 @@ spec:
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
-                    - message: must be an image reference, such as registry.example.com/vllm-openai:v0.35.0
+                    - message: must be an image reference, such as registry.example.com/vllm-openai:v0.36.0
                       rule: self.matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
                     description: The kvscope image for the fetcher and runtime; the operator's default is kept until
                       the next roll.

@@ -5,18 +5,22 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from kvscope.api import engine_options as options
 from kvscope.api.base import ApiModel, Free, Rule, matching
 from kvscope.api.common import Reference
+from kvscope_runtime.contract import engine_options as options
+from kvscope_runtime.contract import engine_releases as releases
 
 _FLAG = "^--[A-Za-z0-9_-]+"
+_MAX_ARGS = 128
+# Only under the makers' name does a tag tell the release: others number their images as they like.
+_MAKERS_TAG = "(^|/)vllm-openai(-[a-z]+)?:v"
 
 Image = Annotated[
     str,
     Field(max_length=512),
     matching(
         r"[A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?",
-        "must be an image reference, such as registry.example.com/vllm-openai:v0.35.0",
+        "must be an image reference, such as registry.example.com/vllm-openai:v0.36.0",
     ),
 ]
 Word = Annotated[str, Field(max_length=64, pattern=r"^[a-z0-9][-a-z0-9_]*$")]
@@ -28,16 +32,25 @@ def flag_name(arg: str) -> str | None:
     return found[0][2:].replace("_", "-") if found else None
 
 
-def _refusals(table: dict[str, str]) -> dict[str, list[str]]:
-    return {
-        reason: [name for name in table if table[name] == reason] for reason in dict.fromkeys(table.values())
-    }
+def release_of(image: str) -> str | None:
+    """The vLLM release that the image's tag names, if it names one."""
+    found = re.search(rf"{_MAKERS_TAG}([0-9]+[.][0-9]+[.][0-9]+)", image)
+    return found[3] if found else None
+
+
+def _refusals(table: dict[str, options.Option]) -> dict[str, list[str]]:
+    reasons = dict.fromkeys(option.reason for option in table.values() if option.reason)
+    return {reason: [name for name in table if table[name].reason == reason] for reason in reasons}
 
 
 def _refuses_flags(reason: str, flags: list[str]) -> Rule:
+    repeats = [f"--{repeat}" for repeat in options.REPEATS if repeat.partition("=")[0] in flags]
+    # Without a value, the next item decides: see `_REPEATS_ITS_VALUE`.
+    allowed = sorted({*repeats, *(repeat.partition("=")[0] for repeat in repeats)})
     return Rule(
-        f"!(self.find('{_FLAG}').replace('_', '-') in {[f'--{flag}' for flag in flags]})",
-        lambda arg: flag_name(arg) not in flags,
+        f"!(self.find('{_FLAG}').replace('_', '-') in {[f'--{flag}' for flag in flags]})"
+        + (f" || self.replace('_', '-') in {allowed}" if allowed else ""),
+        lambda arg: flag_name(arg) not in flags or arg.replace("_", "-") in allowed,
         f"remove this flag: it {reason}",
     )
 
@@ -52,7 +65,7 @@ _ARG_RULES = (
         lambda arg: not re.match(r"-[A-Za-z]|--[^=]*\s|--([^A-Za-z]|$)", arg),
         "write a flag in its long form, as --flag=value or as two items",
     ),
-    *(_refuses_flags(*item) for item in _refusals(options.REFUSED_FLAGS).items()),
+    *(_refuses_flags(*item) for item in _refusals(options.FLAGS).items()),
 )
 _VARIABLE_RULES = (
     Rule(
@@ -60,7 +73,7 @@ _VARIABLE_RULES = (
         lambda name: not name.startswith("KVSCOPE_"),
         "remove this variable: names that start with KVSCOPE_ are set by kvscope",
     ),
-    *(_refuses_variables(*item) for item in _refusals(options.REFUSED_VARIABLES).items()),
+    *(_refuses_variables(*item) for item in _refusals(options.VARIABLES).items()),
 )
 Arg = Annotated[str, Field(max_length=4096), *_ARG_RULES]
 VariableName = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$"), *_VARIABLE_RULES]
@@ -75,9 +88,10 @@ class Variable(ApiModel):
     """As in a container; only for a variable that is known to be harmless."""
 
 
+_HARMLESS = sorted(name for name, option in options.VARIABLES.items() if option.verdict == "harmless")
 _SEEN = Rule(
-    f"!has(self.valueFrom) || {options.HARMLESS_VARIABLE_CEL}",
-    lambda v: v.value_from is None or options.is_harmless_variable(v.name),
+    f"!has(self.valueFrom) || (self.name in {_HARMLESS} || self.name.startsWith('{options.TELEMETRY}'))",
+    lambda v: v.value_from is None or options.variable(v.name).verdict == "harmless",
     "valueFrom could change the computation unseen; give this variable a literal value",
 )
 _ONE_VALUE = Rule(
@@ -90,6 +104,26 @@ _STARTS_WITH_FLAG = Rule(
     lambda args: not args or args[0].startswith("--"),
     "the first item must be a --flag; the model comes from modelRef",
 )
+_VALUED = [f"--{repeat}" for repeat in options.REPEATS if "=" in repeat]
+_VALUED_NAMES = sorted({repeat.partition("=")[0] for repeat in _VALUED})
+# CEL has no loop over a list's positions before Kubernetes 1.32.
+_REPEATS_ITS_VALUE = Rule(
+    f"{list(range(_MAX_ARGS))}.all(i, i >= size(self) || !(self[i].replace('_', '-') in {_VALUED_NAMES})"
+    f" || (i + 1 < size(self) && self[i].replace('_', '-') + '=' + self[i + 1] in {_VALUED}))",
+    lambda args: all(
+        name not in _VALUED_NAMES or f"{name}={value}" in _VALUED
+        for name, value in zip((arg.replace("_", "-") for arg in args), (*args[1:], ""), strict=False)
+    ),
+    f"kvscope sets these flags; remove the one whose value differs: {' '.join(_VALUED)}",
+)
+_TOO_OLD = f"0[.]({'|'.join(map(str, range(releases.OLDEST[1])))})[.][0-9]+"
+_UNSUPPORTED = "|".join([_TOO_OLD, *(release.replace(".", "[.]") for release in releases.KNOWN_BAD)])
+_SUPPORTED = Rule(
+    f"!self.matches(r'{_MAKERS_TAG}({_UNSUPPORTED})([^0-9]|$)')",
+    lambda image: not ((release := release_of(image)) and releases.why_unsupported(release)),
+    f"kvscope does not run on this vLLM release; use {releases.SUPPORTED}"
+    + "".join(f", but not {release}" for release in releases.KNOWN_BAD),
+)
 _DISTINCT = Rule(
     "self.all(a, self.exists_one(b, a.name == b.name))",
     lambda env: len({variable.name for variable in env}) == len(env),
@@ -98,8 +132,8 @@ _DISTINCT = Rule(
 
 
 class EngineSpec(ApiModel):
-    image: Image | None = None
-    """A vLLM image, 0.32 to 0.35. A tag is followed; the operator's default is kept until the next roll."""
+    image: Annotated[Image, _SUPPORTED] | None = None
+    """A vLLM image, 0.32 or later. A tag is followed; the operator's default is kept until the next roll."""
     cert_secret_ref: Reference | None = None
     """A Secret whose `ca.crt` holds the certificates to trust when resolving the image's tag."""
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = "auto"
@@ -120,7 +154,7 @@ class EngineSpec(ApiModel):
     """Adapters kept in host memory; `maxLoras` by default."""
     max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] = 16
     """The highest rank that an adapter may have."""
-    args: Annotated[tuple[Arg, ...], Field(max_length=128), _STARTS_WITH_FLAG] = ()
+    args: Annotated[tuple[Arg, ...], Field(max_length=_MAX_ARGS), _STARTS_WITH_FLAG, _REPEATS_ITS_VALUE] = ()
     """More vLLM flags. All but those known to be harmless are part of the identity."""
     env: Annotated[tuple[Annotated[Variable, _SEEN, _ONE_VALUE], ...], Field(max_length=64), _DISTINCT] = ()
     """More variables. All but those known to be harmless are part of the identity."""

@@ -22,7 +22,7 @@ class Settings(BaseSettings):
     """Empty for the whole cluster."""
     runtime_image: str = Field(min_length=1)
     """The kvscope image that pods and Jobs run; usually the operator's own."""
-    engine_image: str = "vllm/vllm-openai:v0.35.0"
+    engine_image: str = "vllm/vllm-openai:v0.36.0"
     allowed_endpoints: Words = ("*",)
     """`host[:port]` patterns of the hubs, registries, stores and issuers that users may name."""
     plain_http_registries: Words = ()

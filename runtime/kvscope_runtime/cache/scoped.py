@@ -24,10 +24,7 @@ from kvscope_runtime.contract.engine import (
     Reason,
     ScopeUsage,
 )
-
-BUDGETS = "budgets"
-PUBLIC_PREFIXES = "publicPrefixes"
-ADAPTIVE_EVICTION = "adaptiveEviction"
+from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, BUDGETS, PUBLIC_PREFIXES
 
 _NO_BUDGET = Budget()
 
@@ -77,7 +74,8 @@ class ScopedCache:
         room = min(int(policy.public_share * self.blocks), self.blocks - self._longest_request)
         unpin = self.public.configure(() if PUBLIC_PREFIXES in self.disabled else policy.public, room=room)
         self._update_accounts()
-        self.pool.apply(self.accounts.values(), adaptive=policy.eviction == "Adaptive")
+        adaptive = policy.eviction == "Adaptive" and ADAPTIVE_EVICTION not in self.disabled
+        self.pool.apply(self.accounts.values(), adaptive=adaptive)
         return unpin
 
     def is_retired(self, owner: Owner) -> bool:

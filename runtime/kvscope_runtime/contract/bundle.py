@@ -2,11 +2,13 @@
 
 import base64
 import hmac
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from kvscope_runtime.contract import features
 from kvscope_runtime.contract.encoding import Document
+from kvscope_runtime.contract.features import Needs
 from kvscope_runtime.contract.files import File
 
 ScopeKind = Literal["Tenant", "Group", "Principal", "None"]
@@ -26,9 +28,9 @@ class Amount(Document):
 
 
 class Budget(Document):
-    guaranteed: Amount | None = None
-    limit: Amount | None = None
-    max_wait: float | None = None
+    guaranteed: Annotated[Amount | None, Needs(features.BUDGETS)] = None
+    limit: Annotated[Amount | None, Needs(features.BUDGETS)] = None
+    max_wait: Annotated[float | None, Needs(features.BUDGETS)] = None
 
 
 class Scope(Document):
@@ -123,7 +125,7 @@ class Bundle(Document):
     control_token: str = Field(repr=False)
     key_salt: str = Field(repr=False)
     max_policy_age: float | None = None
-    eviction: Eviction = "LRU"
+    eviction: Annotated[Eviction, Needs(features.ADAPTIVE_EVICTION)] = "LRU"
     public_share: float = 0.25
     """The most of the pool that public prefixes may pin."""
     scopes: dict[str, Scope] = {}
@@ -133,4 +135,4 @@ class Bundle(Document):
     key_sets: dict[str, dict[str, Any]] = {}
     """JWK Sets, by the name that a `TokenRule` gives."""
     adapters: tuple[Adapter, ...] = ()
-    public_prefixes: tuple[PublicPrefix, ...] = ()
+    public_prefixes: Annotated[tuple[PublicPrefix, ...], Needs(features.PUBLIC_PREFIXES)] = ()

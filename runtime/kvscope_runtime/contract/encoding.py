@@ -28,8 +28,8 @@ def short(digest: str) -> str:
 class Document(BaseModel):
     """Unknown fields are ignored, so that a pod reads what a newer operator writes.
 
-    A new field must therefore be safe to ignore: it may grant, but never restrict. Inputs stay out of
-    validation errors because they hold secrets.
+    A new field must therefore never take access away, and one of a bundle names the feature that it needs.
+    Inputs stay out of validation errors because they hold secrets.
     """
 
     model_config = ConfigDict(frozen=True, extra="ignore", hide_input_in_errors=True)

@@ -1,9 +1,14 @@
 """What the gate and the scheduler tell each other. They run in two processes of one pod."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from kvscope_runtime.contract.bundle import Budget, Eviction
+from kvscope_runtime.contract.engine_releases import REMEDY
+
+SELF_TEST = "self-test/"
+"""Starts the names of the self-test's scopes, which no bundle can have."""
 
 Reason = Literal["complete", "cold", "diverged", "evicted", "rotated", "adapter-changed", "bypassed"]
 EvictionCause = Literal["pressure", "limit", "breach"]
@@ -91,6 +96,24 @@ class ScopeUsage:
     waiting: int
     breached: int
     """Guaranteed blocks lost to running requests since the pod started."""
+
+
+@dataclass(frozen=True, slots=True)
+class MissingHook:
+    """A hook into vLLM that does not fit, or that did not fire in the self-test."""
+
+    name: str
+    promise: str
+    features: tuple[str, ...]
+    """Those that go off. Empty if isolation needs the hook."""
+    problem: str
+
+    def __str__(self) -> str:
+        return f"the hook `{self.name}`, by which {self.promise}, is missing: {self.problem}"
+
+
+def features_lost(hooks: Iterable[MissingHook]) -> dict[str, str]:
+    return {feature: f"In this vLLM {hook}. {REMEDY}" for hook in hooks for feature in hook.features}
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from kvscope_runtime.contract.encoding import Document
+from kvscope_runtime.contract.features import FIRST_RELEASE
 
 SERVING_PORT = 8000
 ADMIN_PORT = 8001
@@ -77,5 +78,11 @@ class PodReport(Document):
     block_size: int | None = None
     guarantee_scale: float = 1.0
     """Below 1 when guarantees add up to more than the pool."""
+    features: tuple[str, ...] = FIRST_RELEASE
+    """Those that its runtime has."""
     disabled: dict[str, str] = {}
-    """Features that the model's cache layout cannot support safely, each with the reason."""
+    """Those of them that are off for this model or this vLLM, each with the reason."""
+    missing_hooks: tuple[str, ...] = ()
+    """The hooks into vLLM that it runs without."""
+    unreviewed: str | None = None
+    """Set if its vLLM is newer than its runtime's tables, and says what is refused for that."""

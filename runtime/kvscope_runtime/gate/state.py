@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kvscope_runtime.contract import features
 from kvscope_runtime.contract.bundle import AdapterRevision, PublicPrefix
 from kvscope_runtime.contract.engine import CacheStats
 from kvscope_runtime.contract.pod import PodReport, Progress
@@ -82,6 +83,8 @@ class Abilities:
     engine_version: str = ""
     disabled: Mapping[str, str] = field(default_factory=dict)
     """Features that are off, each with the reason."""
+    missing_hooks: tuple[str, ...] = ()
+    unreviewed: str | None = None
 
 
 @dataclass
@@ -166,6 +169,9 @@ class PodState:
             progress[prefix.name] = state if was == prefix else WARMING
         return progress
 
+    def disabled(self) -> dict[str, str]:
+        return {**self.abilities.disabled, **(self.cache.stats.disabled if self.cache.stats else {})}
+
     def report(self) -> PodReport:
         stats = self.cache.stats
         return PodReport(
@@ -177,5 +183,8 @@ class PodState:
             blocks=stats.blocks if stats else None,
             block_size=stats.block_size if stats else None,
             guarantee_scale=stats.guarantee_scale if stats else 1.0,
-            disabled={**self.abilities.disabled, **(stats.disabled if stats else {})},
+            features=features.ALL,
+            disabled=self.disabled(),
+            missing_hooks=self.abilities.missing_hooks,
+            unreviewed=self.abilities.unreviewed,
         )

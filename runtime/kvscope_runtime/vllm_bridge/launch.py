@@ -56,7 +56,7 @@ def _launch(flags: list[str]) -> None:
     BundleWatcher(Path(_variable(layout.ENV_BUNDLE_DIR), layout.BUNDLE_KEY), pod).start()
 
     settings.prepare_environment(os.environ)
-    pod.abilities.engine_version = releases.require_supported()
+    releases.require_supported()
     args = settings.parse(flags)
     bundle = wait_for_bundle(pod)
     settings.check_identity(args, bundle.version.identity)
@@ -70,7 +70,9 @@ def _launch(flags: list[str]) -> None:
 
 
 def _say_last(words: list[str]) -> None:
-    logging.disable()  # The watcher's thread still runs.
+    logging.disable()
+    for handler in logging.getLogger("kvscope_runtime").handlers:
+        handler.acquire()  # The watcher's thread still runs, and may be about to write a line.
     os.write(2, "".join(words).encode())
 
 

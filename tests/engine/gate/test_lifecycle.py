@@ -105,6 +105,7 @@ def test_a_pod_waits_for_its_files_serves_and_drains(tmp_path, collector, reques
         "ready",
         "failed",
     )
+    assert (report.missing_hooks, report.disabled) == ((), {})
     traced = {"traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}
     response = pod.chat("a", "hello", system=system, model="good", headers=traced, max_tokens=3)
     assert cached(response) >= 192
@@ -134,8 +135,8 @@ def test_a_pod_waits_for_its_files_serves_and_drains(tmp_path, collector, reques
 @pytest.mark.parametrize(
     ("package", "cause"),
     [
-        (b"__version__ = '0.36.0'", "vLLM 0.36.0 is not supported"),
-        (b"__version__ = '0.34.1'", "vLLM 0.34.1 does not fit kvscope's hooks: vllm.entrypoints"),
+        (b"__version__ = '0.31.0'", "vLLM 0.31.0 is not supported: it is older than 0.32"),
+        (b"__version__ = '0.99.1'", "vLLM 0.99.1 does not fit kvscope's hooks: the hook `server`"),
         (b"raise ImportError('no libcuda')", "vLLM cannot be imported (no libcuda)"),
     ],
 )

@@ -46,13 +46,15 @@ def diff(
     from kvscope.cli.cluster.connection import run
     from kvscope.cli.diff import compare, text
     from kvscope.cli.files import validation
-    from kvscope.cli.output import count, paragraphs, show, show_json
+    from kvscope.cli.output import count, paragraphs, say, show, show_json
 
     files = validation.validate(paths)
     validation.require_objects(files)
     if files.problems:
         show(map(str, files.problems), err=True)
         raise CliError(f"the files have {count(len(files.problems), 'problem')}; fix that first")
+    for warning in files.warnings:
+        say(("warning: ", "yellow"), str(warning))
     for declared in files.objects:
         if namespace and declared.namespace not in (None, namespace):
             message = f"is {declared.namespace}, and -n says {namespace}; leave out -n"

@@ -93,7 +93,7 @@ def validate(paths: Sequence[Path]) -> Validation:
             else:
                 message = f"is also document {earlier.number} of {earlier.file}; keep one"
                 result.problems.append(document.problem((), message))
-    result.warnings = list(_unlabelled(result.objects))
+    result.warnings = [*_unlabelled(result.objects), *_doubtful(result.objects)]
     return result
 
 
@@ -242,6 +242,13 @@ def _message(details: ErrorDetails) -> str:
     return re.sub(r"^(Input|String|Tuple|Dictionary) should", "must", message).replace(
         " after validation", ""
     )
+
+
+def _doubtful(objects: list[Declared]) -> Iterator[Problem]:
+    for declared in objects:
+        if declared.kind == "CacheNamespace":
+            for at, message in engine.doubts(CacheNamespace.model_validate(declared.manifest).spec.engine):
+                yield declared.document.problem(("spec", "engine", *at), message)
 
 
 def _unlabelled(objects: list[Declared]) -> Iterator[Problem]:

@@ -1,11 +1,13 @@
 """From a CacheNamespace's `engine` to identity inputs and vLLM's command line."""
 
 import json
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvscope.api import engine_options as options
-from kvscope.api.engine import EngineSpec, flag_name
+from kvscope.api.engine import EngineSpec, flag_name, release_of
 from kvscope.plan.core.verdicts import Blocked, stalled
+from kvscope_runtime.contract import engine_options as options
+from kvscope_runtime.contract import engine_releases as releases
 from kvscope_runtime.contract import identity
 
 
@@ -26,23 +28,43 @@ def extra_flags(engine: EngineSpec) -> list[Flag]:
             flags.append(Flag(name, (spelled, value) if equals else (spelled,)))
         elif flags:
             flags[-1] = Flag(flags[-1].name, (*flags[-1].words, arg))
-    return sorted(flags, key=lambda flag: flag.name)
+    needed = (flag for flag in flags if not options.only_repeats(flag.words[0][2:], flag.words[1:]))
+    return sorted(needed, key=lambda flag: flag.name)
 
 
 def check(engine: EngineSpec) -> None:
     """Repeats the CRD's refusals, and adds abbreviations, which vLLM's parser accepts."""
     for flag in extra_flags(engine):
-        if flag.name in options.HARMLESS_FLAGS:
-            continue
-        meant = (name for name in sorted(options.REFUSED_FLAGS, key=len) if name.startswith(flag.name))
-        if refused := next(meant, None):
-            reason = options.REFUSED_FLAGS[refused]
-            raise _invalid(f"spec.engine.args: remove --{flag.name}: --{refused} {reason}")
+        meant = [flag.name] if flag.name in options.FLAGS else sorted(options.FLAGS, key=len)
+        for name in meant:
+            if name.startswith(flag.name) and (reason := options.flag(name).reason):
+                raise _invalid(f"spec.engine.args: remove --{flag.name}: --{name} {reason}")
     for variable in engine.env:
-        if reason := options.REFUSED_VARIABLES.get(variable.name, ""):
-            raise _invalid(f"spec.engine.env: remove {variable.name}: it {reason}")
-        if variable.value_from and not options.is_harmless_variable(variable.name):
+        option = options.variable(variable.name)
+        if option.reason:
+            raise _invalid(f"spec.engine.env: remove {variable.name}: it {option.reason}")
+        if variable.value_from and option.verdict != "harmless":
             raise _invalid(f"spec.engine.env: give {variable.name} a literal value in place of valueFrom")
+    if (release := release_of(engine.image or "")) and (why := releases.why_unsupported(release)):
+        raise _invalid(f"spec.engine.image: vLLM {release} is not supported: {why}; use {releases.SUPPORTED}")
+
+
+def doubts(engine: EngineSpec) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """What is allowed, since a newer vLLM may know it, but is more likely a mistake; each with its field."""
+    unknown = f"is unknown to vLLM {releases.SUPPORTED}"
+    for index, arg in enumerate(engine.args):
+        if (name := flag_name(arg)) and not options.is_known_flag(name):
+            near = options.nearest(name, options.FLAGS)
+            yield ("args", index), f"--{name} {unknown}" + (f"; did you mean --{near}?" if near else "")
+    for index, variable in enumerate(engine.env):
+        if variable.name.startswith("VLLM_") and variable.name not in options.VARIABLES:
+            near = options.nearest(variable.name, options.VARIABLES)
+            yield ("env", index), f"{variable.name} {unknown}" + (f"; did you mean {near}?" if near else "")
+    if (release := release_of(engine.image or "")) and not releases.is_reviewed(release):
+        yield (
+            ("image",),
+            f"vLLM {release} is newer than {releases.SUPPORTED}, and will run as EngineUnreviewed",
+        )
 
 
 def identity_inputs(engine: EngineSpec, *, image: str) -> dict[str, str]:
@@ -61,13 +83,13 @@ def identity_inputs(engine: EngineSpec, *, image: str) -> dict[str, str]:
     inputs = {name: str(value) for name, value in settings.items() if value not in (None, "auto")}
     uses: dict[str, list[tuple[str, ...]]] = {}
     for flag in extra_flags(engine):
-        if flag.name not in options.HARMLESS_FLAGS:
+        if options.flag(flag.name).verdict != "harmless":
             uses.setdefault(flag.name, []).append(flag.words)
     inputs |= {identity.ARG + name: json.dumps(words) for name, words in uses.items()}
     return inputs | {
         identity.ENV + variable.name: variable.value or ""
         for variable in engine.env
-        if not options.is_harmless_variable(variable.name)
+        if options.variable(variable.name).verdict != "harmless"
     }
 
 

@@ -23,9 +23,10 @@ from kvscope.plan.core.verdicts import (
 )
 from kvscope.plan.core.world import World
 from kvscope.plan.serving import Serving
-from kvscope.plan.status import health
+from kvscope.plan.status import abilities, health
 from kvscope.plan.status.cache_status import credential_limit
 from kvscope_runtime.contract.encoding import digest_of, short
+from kvscope_runtime.contract.features import needed_by
 
 _MAX_CONFLICTS = 20
 
@@ -121,6 +122,7 @@ def _policy_status(
     members = sum(len(circle.members) for circle in circles.values())
     conflicts = [c for c in serving.sharing.conflicts if policy.name in c.policies] if serving else []
     epoch = enforced = None
+    cautions = []
     if serving is None:
         message = f"CacheNamespace {name} does not exist; create it, or fix spec.cacheNamespaceRef"
         verdict = waiting("CacheNamespaceNotFound", message)
@@ -132,11 +134,17 @@ def _policy_status(
         digest = short(digest_of([policy.metadata.generation, mark(policy), epochs]))
         enforced = enforcement(policy.status.enforced, digest, confirmed=serving.confirmed, now=world.now)
         unconfirmed = None if enforced else health.policy_not_confirmed(serving)
-        verdict = unconfirmed or ready(
-            "Enforced", f"every Ready pod of {name} enforces it for {members} Tenant(s)"
-        )
+        pods = serving.fleet.ready_pods
+        # All of a policy's scopes have the same budget.
+        needed = sorted(needed_by(serving.issue.scopes[next(iter(epochs))].budget)) if epochs else []
+        too_old = abilities.runtime_too_old(needed, pods, image=world.defaults.runtime_image)
+        message = f"every Ready pod of {name} enforces it for {members} Tenant(s)"
+        verdict = unconfirmed or too_old or ready("Enforced", message)
+        if off := abilities.features_off(pods, needed):
+            cautions.append(off)
+            if verdict.state == "ready":
+                verdict = ready("PartlyEnforced", f"{message}, but for its budget: {off.message}")
 
-    cautions = []
     if conflicts:
         others = sorted({other for c in conflicts for other in c.policies} - {policy.name})
         message = (

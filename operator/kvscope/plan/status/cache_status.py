@@ -10,7 +10,8 @@ from kvscope.plan.core.verdicts import Blocked, Caution, Verdict, listing, ready
 from kvscope.plan.core.world import World
 from kvscope.plan.rollout import images, workload
 from kvscope.plan.serving import Serving
-from kvscope.plan.status import health
+from kvscope.plan.status import abilities, health
+from kvscope_runtime.contract.features import needed_by
 
 
 def cache_status(serving: Serving, world: World, directory: Directory) -> CacheNamespaceStatus | None:
@@ -63,6 +64,7 @@ def _verdict(serving: Serving, world: World) -> Verdict:
             health.pods_cannot_run(serving),
             health.pods_not_ready(serving),
             health.policy_not_confirmed(serving),
+            _runtime_too_old(serving, world),
             waiting("Progressing", "applying the spec") if serving.writes else None,
         )
         if finding
@@ -71,6 +73,11 @@ def _verdict(serving: Serving, world: World) -> Verdict:
         return next((finding for finding in findings if finding.state == "stalled"), findings[0])
     number = serving.version.number if serving.version else 0
     return ready("Serving", f"version {number} is served by {len(serving.fleet.ready_pods)} pod(s)")
+
+
+def _runtime_too_old(serving: Serving, world: World) -> Verdict | None:
+    needed = (feature for each in serving.issue.bundles.values() for feature in needed_by(each.bundle))
+    return abilities.runtime_too_old(needed, serving.fleet.ready_pods, image=world.defaults.runtime_image)
 
 
 def _awaiting_approval(serving: Serving) -> Verdict | None:
@@ -103,6 +110,7 @@ def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[
             yield Caution("GatewayUnavailable", problem.reason, f"spec.gateways[{index}]: {problem.message}")
         yield from gateway.cautions
     yield from _stale_sources(serving, world)
+    yield from abilities.engine_cautions(serving.fleet.ready_pods)
     for report in (pod.report for pod in serving.fleet.ready_pods if pod.report):
         if report.guarantee_scale < 1:
             message = (
@@ -110,11 +118,6 @@ def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[
                 "lower them, or raise cache.sizePerDevice"
             )
             yield Caution("Overcommitted", "GuaranteesScaledDown", message)
-        if report.disabled:
-            message = "; ".join(
-                f"{feature} is off: {why}" for feature, why in sorted(report.disabled.items())
-            )
-            yield Caution("FeaturesDisabled", "UnsupportedCacheLayout", message)
         for name, progress in report.public_prefixes.items():
             if progress.state == "failed":
                 message = f"the public prefix {name} is not shared: {progress.message}"

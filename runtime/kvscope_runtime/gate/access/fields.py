@@ -69,6 +69,7 @@ RESPONSES = (
         input instructions prompt previous_input_messages include text reasoning truncation max_output_tokens
         max_tool_calls metadata service_tier store safety_identifier enable_response_messages prompt_cache_key
         prompt_cache_options prompt_cache_retention chat_template_kwargs media_io_kwargs mm_processor_kwargs
+        min_tokens
     """)
 )
 MESSAGES = _GENERATION | _names("""
@@ -82,7 +83,7 @@ _ENCODING = _TRUNCATION | _names("user padding use_activation chat_template_kwar
 POOLING = _ENCODING | _TEMPLATE | _names("input task dimensions encoding_format embed_dtype endianness")
 SCORING = _ENCODING | _names("""
     query queries documents items text_1 text_2 data_1 data_2 instruction top_n return_documents
-    max_tokens_per_query max_tokens_per_doc
+    max_tokens_per_query max_tokens_per_doc media_io_kwargs
 """)
 
 

@@ -44,7 +44,7 @@ REFUSED = {
         /generative_scoring /v1/decisions /v1/systemone
     """,
     "it serves disaggregated deployments, whose parts trust each other's input": """
-        /inference/v1/generate /v1/*/render /v1/*/derender /kv_event_sources
+        /inference/v1/generate /inference/v1/render_fingerprint /v1/*/render /v1/*/derender /kv_event_sources
     """,
     "the Responses store has no owners, so it is off; send the conversation in `input`": "/v1/responses/*",
     "adapters are declared as Adapter resources": """

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from kvscope_runtime.contract.features import EXPLANATIONS
 from kvscope_runtime.gate.access.asgi import Headers, Message, Send
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.access.errors import Refusal
@@ -41,7 +42,7 @@ class Reply:
             await self.refuse(self._call.refusal)
         else:
             self._held.append(message)
-            if is_last or (is_body and self._call.outcomes):
+            if is_last or (is_body and (self._call.outcomes or EXPLANATIONS in self._pod.abilities.disabled)):
                 self.ended = is_last
                 await self._release(*self._held)
 

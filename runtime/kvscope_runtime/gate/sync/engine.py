@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
@@ -12,6 +12,13 @@ from kvscope_runtime.gate.access.errors import Refusal
 
 class EngineError(Exception):
     """The engine turned down one adapter or prompt, and goes on serving."""
+
+
+class Computed(NamedTuple):
+    cached_tokens: int
+    """As vLLM itself counts them."""
+    explained: bool
+    """Whether an outcome came back."""
 
 
 class Engine(Protocol):
@@ -30,8 +37,8 @@ class Engine(Protocol):
     async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
         """The tokens of a chat that opens with the prefix."""
 
-    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> int:
-        """Runs a prompt of the runtime's own, and returns how many tokens vLLM says that it reused."""
+    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> Computed:
+        """Runs a prompt of the runtime's own."""
 
     def cut(self, call: Call, refusal: Refusal) -> None:
         """Ends the call's engine requests, so that its stream closes with the refusal."""

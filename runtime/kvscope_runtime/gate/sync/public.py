@@ -12,6 +12,7 @@ from itertools import takewhile
 from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.encoding import digest_of
 from kvscope_runtime.contract.engine import PublicTokens, Stamp
+from kvscope_runtime.contract.features import PUBLIC_PREFIXES
 from kvscope_runtime.contract.pod import Progress
 from kvscope_runtime.gate.access.salts import random_salt
 from kvscope_runtime.gate.state import WARMING, PodState
@@ -80,7 +81,7 @@ class PrefixWarmer:
     async def _tokens(self, prefix: PublicPrefix) -> tuple[int, ...]:
         if not (self._engine.generates and self._engine.caches_prefixes):
             raise EngineError("Public prefixes need a model that generates text, with prefix caching on.")
-        if reason := self._pod.cache.stats and self._pod.cache.stats.disabled.get("publicPrefixes"):
+        if reason := self._pod.disabled().get(PUBLIC_PREFIXES):
             raise EngineError(reason)
         one, other = [await self._engine.render(prefix, user=text) for text in ("a", "0")]
         common = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))

@@ -11,7 +11,6 @@ from typing import Any, cast
 from prometheus_client import REGISTRY, Gauge
 from safetensors import SafetensorError, safe_open
 from vllm import PoolingParams, SamplingParams
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -21,8 +20,9 @@ from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
 from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.sync.adapter_shapes import BaseShapes, Shapes
-from kvscope_runtime.gate.sync.engine import EngineError
+from kvscope_runtime.gate.sync.engine import Computed, EngineError
 from kvscope_runtime.vllm_bridge.api_server import link
+from kvscope_runtime.vllm_bridge.compat import wire
 
 
 class VllmEngine:
@@ -39,10 +39,10 @@ class VllmEngine:
         self._aborts: set[asyncio.Task[None]] = set()
 
     async def configure(self, policy: CachePolicy) -> None:
-        await link.configure(self._client, policy)
+        await link.control(self._client, wire.CONFIGURE, wire.encode_policy(policy))
 
     async def stats(self) -> CacheStats:
-        return await link.stats(self._client)
+        return wire.CACHE_STATS.validate_json(await link.control(self._client, wire.STATS))
 
     async def load_adapter(self, digest: str, folder: Path) -> None:
         if self._config.lora_config is None:
@@ -64,6 +64,8 @@ class VllmEngine:
             cast(Gauge, gauge).clear()
 
     async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
         chat: dict[str, Any] = {
             "messages": [{"role": "system", "content": prefix.system}, {"role": "user", "content": user}]
         }
@@ -82,7 +84,7 @@ class VllmEngine:
         tokens: Sequence[int] = rendered[1][0]["prompt_token_ids"]
         return tokens
 
-    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> int:
+    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> Computed:
         call = Call(stamp=stamp)
         if self.generates:
             run, parameters = self._client.generate, SamplingParams(max_tokens=1, detokenize=False)
@@ -100,7 +102,7 @@ class VllmEngine:
             raise EngineError(str(error)) from error
         finally:
             CURRENT.reset(context)
-        return outputs[-1].num_cached_tokens or 0
+        return Computed(outputs[-1].num_cached_tokens or 0, explained=bool(call.outcomes))
 
     def cut(self, call: Call, refusal: Refusal) -> None:
         processor = self._client.output_processor

@@ -1,7 +1,7 @@
 """The API server's end of the wire to the scheduler; `wire` gives the format.
 
-Start vLLM with `SCHEDULER_CLS`, call `listen` once and `configure` on every change, and `stamp` each engine
-request. vLLM's objects are only handled here, so this module imports without it.
+Start vLLM with `SCHEDULER_CLS`, call `listen` once, and `stamp` each engine request.
+vLLM's objects are only handled here, so this module imports without it.
 """
 
 import itertools
@@ -11,8 +11,10 @@ from http import HTTPStatus
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, Stamp
+from kvscope_runtime.contract.engine import Outcome, Stamp
 from kvscope_runtime.vllm_bridge.compat import wire
+from kvscope_runtime.vllm_bridge.compat.hooks import OUTCOMES
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
 SCHEDULER_CLS = "kvscope_runtime.vllm_bridge.engine_core.scheduler.ScopedScheduler"
 
@@ -45,7 +47,7 @@ def stamp(request: Any, stamp: Stamp, ticket: Ticket) -> None:
         request.block_hashes = None  # They were computed without this salt.
 
 
-def listen(engine_client: Any) -> None:
+def listen(engine_client: Any, patches: Patches) -> None:
     """Delivers each outcome to its ticket before the serving code sees the output that carried it."""
     chosen = engine_client.vllm_config.scheduler_config.scheduler_cls
     if chosen != SCHEDULER_CLS:
@@ -54,7 +56,6 @@ def listen(engine_client: Any) -> None:
             "so kvscope cannot enforce ownership and budgets. Serve this model without kvscope."
         )
     processor = engine_client.output_processor
-    process_outputs = processor.process_outputs
 
     def deliver_and_process(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         siblings: list[str] = []
@@ -68,17 +69,14 @@ def listen(engine_client: Any) -> None:
         processed.reqs_to_abort.extend(siblings)
         return processed
 
-    processor.process_outputs = deliver_and_process
+    if patches.fits(OUTCOMES):
+        process_outputs = patches.wrap(OUTCOMES, processor, "process_outputs", deliver_and_process)
 
 
-async def configure(engine_client: Any, policy: CachePolicy) -> None:
-    """Returns once the scheduler enforces `policy`, which waits for the model's current step."""
-    await engine_client.engine_core.call_utility_async(wire.CONFIGURE_METHOD, wire.encode_policy(policy))
-
-
-async def stats(engine_client: Any) -> CacheStats:
+async def control(engine_client: Any, name: str, data: bytes = b"") -> bytes:
     """Waits for the model's current step, so keep it out of probes."""
-    return wire.STATS.validate_json(await engine_client.engine_core.call_utility_async(wire.STATS_METHOD))
+    answer: bytes = await engine_client.engine_core.call_utility_async(wire.CONTROL_METHOD, name, data)
+    return answer
 
 
 def _deliver(outcome: Outcome, number: int) -> None:

@@ -35,6 +35,15 @@ def undecided_fields(app: Any) -> dict[str, frozenset[str]]:
     }
 
 
+def undecided(app: Any) -> list[str]:
+    """The routes and fields of this app that the gate refuses because nobody has decided on them."""
+    paths = {route.path for route in app.routes} - routes.ALLOWED.keys()
+    found = sorted(path for path in paths if not routes.reason_refused(path))
+    for path, names in undecided_fields(app).items():
+        found += [f"`{name}` of {path}" for name in sorted(names)]
+    return found
+
+
 def _models(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation

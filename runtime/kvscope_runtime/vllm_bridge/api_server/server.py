@@ -9,34 +9,40 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import uvicorn
 import uvloop
+import vllm
 from vllm import envs
 from vllm.entrypoints.launchers.api_server import entry
 
+from kvscope_runtime.contract.features import MEDIA_INPUTS
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.middleware import Gate
-from kvscope_runtime.gate.lifecycle import life
-from kvscope_runtime.gate.lifecycle.selftest import prove_salting
+from kvscope_runtime.gate.lifecycle import life, selftest
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.steward import Steward
 from kvscope_runtime.gate.sync.store import StoreView
 from kvscope_runtime.gate.telemetry.metrics import Metrics
-from kvscope_runtime.vllm_bridge.api_server import hooks, schemas, settings
+from kvscope_runtime.vllm_bridge.api_server import link, models, renderer, schemas, settings, spans, stamps
 from kvscope_runtime.vllm_bridge.api_server.frontend import VllmEngine
+from kvscope_runtime.vllm_bridge.api_server.proof import VllmProof, takes_media
 from kvscope_runtime.vllm_bridge.api_server.protocol import BoundedHeadProtocol
-from kvscope_runtime.vllm_bridge.compat import releases
+from kvscope_runtime.vllm_bridge.compat import hooks, releases
+from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
 
 logger = logging.getLogger(__name__)
 
 
 def run(args: Namespace, *, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path) -> None:
-    entry.serve_http = partial(serve, entry.serve_http, pod, metrics, store, scratch)
+    step_in(pod=pod, metrics=metrics, store=store, scratch=scratch)
     try:
         uvloop.run(entry.run_server(args))
     except Unfit:
         raise
+    except DoesNotFit as error:
+        raise releases.misfit(vllm.__version__, error) from error
     except Exception as error:
         if pod.life.started:
             raise
@@ -46,36 +52,58 @@ def run(args: Namespace, *, pod: PodState, metrics: Metrics, store: StoreView, s
         raise SystemExit("vLLM's server has stopped. The log above says why.")
 
 
-async def serve(
-    serve_http: Any,
-    pod: PodState,
-    metrics: Metrics,
-    store: StoreView,
-    scratch: Path,
-    app: Any,
-    **options: Any,
-) -> Any:
-    """Takes the place of vLLM's `serve_http`, which it calls once the pod is fit to serve."""
-    client = app.state.engine_client
-    settings.check_engine(client.vllm_config, pod.enforced.bundle.version.identity)
+def step_in(*, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path) -> Patches:
+    patches = Patches()
+    listening: list[Any] = []
+
+    async def serve_when_fit(app: Any, **options: Any) -> Any:
+        gate, steward = await _prepare(app, patches, pod=pod, metrics=metrics, store=store, scratch=scratch)
+        loop, drain_timeout = asyncio.get_running_loop(), app.state.vllm_config.shutdown_timeout
+        tasks = [loop.create_task(each) for each in (steward.run(), live(gate, drain_timeout))]
+        try:
+            with pod.policy.telling(lambda: [*map(loop.call_soon_threadsafe, (gate.recheck, steward.wake))]):
+                return await serve_http(app, http=BoundedHeadProtocol, **options)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def live(gate: Gate, drain_timeout: float) -> None:
+        while not any(server.started for server in listening):
+            await asyncio.sleep(life.POLL)
+        await life.live_and_drain(pod, gate, drain_timeout=drain_timeout)
+        signal.raise_signal(signal.SIGINT)  # vLLM's handler is still in place for this one.
+
+    def listen_if_gated(server: Any, *args: Any, **kwargs: Any) -> Any:
+        if server.config.http is not BoundedHeadProtocol:
+            raise DoesNotFit("vLLM went to open its port without the gate, past the hook `server`")
+        listening.append(server)
+        return listen(server, *args, **kwargs)
+
+    serve_http = patches.wrap(hooks.SERVER, entry, "serve_http", serve_when_fit)
+    # It can only fire after the self-test. If it does not, the pod never becomes Ready.
+    listen = Patches().wrap(hooks.LISTENER, uvicorn.Server, "startup", listen_if_gated)
+    return patches
+
+
+async def _prepare(
+    app: Any, patches: Patches, *, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path
+) -> tuple[Gate, Steward]:
+    """All that comes between vLLM's building its app and the pod's being fit to serve."""
+    patches.roots["app"], client, bundle = app, app.state.engine_client, pod.enforced.bundle
+    settings.check_engine(client.vllm_config, bundle.version.identity)
     try:
         engine = VllmEngine(app.state)
-        hooks.install(app.state, engine, pod)
+        _hook_serving_code(app.state, engine, pod, patches)
+        undecided = schemas.undecided(app)
         schemas.drop_refused_routes(app)
     except AttributeError as error:
-        raise releases.misfit(pod.abilities.engine_version, error) from error
+        raise DoesNotFit(error) from error
     life.follow_engine(pod, lambda: not client.errored)
-    if not engine.caches_prefixes:
-        pod.abilities.disabled = {"prefixCache": "vLLM does not cache prefixes for this model."}
-    await prove_salting(engine)
-
     adapters = Adapters(pod, engine, store=store, scratch=scratch)
-    steward = Steward(pod, engine, adapters=adapters)
-    await steward.prepare()
-    envs.enable_envs_cache()  # As the engine core does: several are read for each request.
-    # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
-    gate = app.middleware_stack = Gate(
-        app.middleware_stack or app.build_middleware_stack(),
+    patches.fits(hooks.GATE)
+    behind_gate = app.middleware_stack or app.build_middleware_stack()
+    gate = Gate(
+        behind_gate,
         pod=pod,
         engine=engine,
         binder=Binder(adapters, undecided=schemas.undecided_fields(app)),
@@ -83,18 +111,28 @@ async def serve(
         # vLLM puts a prefix on each line of sys.stdout.
         write=partial(os.write, 1),
     )
-    loop = asyncio.get_running_loop()
-    tasks = [loop.create_task(steward.run()), loop.create_task(_live(app, pod, gate))]
-    try:
-        with pod.policy.telling(lambda: [*map(loop.call_soon_threadsafe, (gate.recheck, steward.wake))]):
-            return await serve_http(app, http=BoundedHeadProtocol, **options)
-    finally:
-        for task in tasks:
-            task.cancel()
+    # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
+    patches.wrap(hooks.GATE, app, "middleware_stack", gate)
+    proof = VllmProof(app, patches, behind_gate=behind_gate, model=bundle.served_names[0])
+    await selftest.run(pod, engine, proof, version=vllm.__version__, undecided=undecided)
+    if MEDIA_INPUTS in pod.abilities.disabled:
+        renderer.refuse_media(client.renderer, patches)
+
+    steward = Steward(pod, engine, adapters=adapters)
+    await steward.prepare()
+    envs.enable_envs_cache()  # As the engine core does: several are read for each request.
+    return gate, steward
 
 
-async def _live(app: Any, pod: PodState, gate: Gate) -> None:
-    while not getattr(getattr(app.state, "server", None), "started", False):
-        await asyncio.sleep(life.POLL)
-    await life.live_and_drain(pod, gate, drain_timeout=app.state.vllm_config.shutdown_timeout)
-    signal.raise_signal(signal.SIGINT)  # vLLM's handler is still in place for this one.
+def _hook_serving_code(state: Any, engine: VllmEngine, pod: PodState, patches: Patches) -> None:
+    client = state.engine_client
+    link.listen(client, patches)
+    stamps.stamp_requests(client, engine.loras, patches)
+    models.bind_models(state.openai_serving_models, engine.loras, pod, patches)
+    renderer.carry_calls(client.renderer, patches)
+    if takes_media(client):
+        renderer.scope_media(client.renderer, patches)
+    if engine.generates:
+        patches.fits(hooks.RENDERER)
+    if client.output_processor.tracing_enabled:
+        spans.annotate_spans(client.output_processor, pod, patches)

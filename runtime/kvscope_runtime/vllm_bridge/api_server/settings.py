@@ -1,7 +1,7 @@
 """vLLM's flags and variables: those that kvscope refuses, those that it sets, and the check of the identity.
 
-The operator refuses the same by name, when a spec is applied. Here they are judged as vLLM has parsed them,
-so no spelling, abbreviation or default of the image gets by.
+The operator refuses by name, from the same table, when a spec is applied. Here they are judged as vLLM has
+parsed them, so no spelling, abbreviation or default of the image gets by.
 """
 
 from argparse import Namespace
@@ -9,6 +9,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import identity
 from kvscope_runtime.contract.bundle import Bundle
 from kvscope_runtime.contract.files import content_digest
@@ -18,32 +19,12 @@ from kvscope_runtime.gate.sync.store import StoreView
 from kvscope_runtime.vllm_bridge.api_server import link
 from kvscope_runtime.vllm_bridge.compat import releases
 
-_AROUND = "would let requests or state pass around the gate"
-_LOGS = "would write prompts to the log"
+CPU_LORA_EXTENSION = "kvscope_runtime.vllm_bridge.worker.cpu_lora.Extension"
+_OFF = ("", "0", "false")
 
-REFUSED_FLAGS = {
-    "is set by kvscope": """
-        model model_tag tokenizer chat_template served_model_name hf_config_path host port uds api_key
-        middleware scheduler_cls lora_modules default_mm_loras
-    """,
-    "could change the computation unseen": "config allowed_local_media_path enable_sleep_mode",
-    "would run a caller's own template or tensors": "trust_request_chat_template enable_prompt_embeds",
-    _AROUND: """
-        grpc grpc_port headless kv_transfer_config kv_events_config kv_offloading_size ec_transfer_config
-        api_server_count data_parallel_size
-    """,
-    _LOGS: "enable_log_requests enable_log_outputs",
-}
-REFUSED_VARIABLES = {
-    _AROUND: """
-        VLLM_API_KEY VLLM_USE_RUST_FRONTEND VLLM_SERVER_DEV_MODE VLLM_ENABLE_RESPONSES_API_STORE
-        VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_MEDIA_CACHE VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
-        VLLM_USE_SIMPLE_KV_OFFLOAD
-    """,
-    _LOGS: "VLLM_DEBUG_LOG_API_SERVER_RESPONSE",
-    "would hide kvscope's metrics": "PROMETHEUS_MULTIPROC_DIR",
-}
 DEFAULT_VARIABLES = {
+    # That front end runs no Python middleware, and vLLM may come to choose it by itself.
+    "VLLM_USE_RUST_FRONTEND": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     # vLLM's watch on a TLS certificate ends with the first file that the kubelet replaces. Polling goes on.
     "WATCHFILES_FORCE_POLLING": "true",
@@ -68,31 +49,42 @@ _IDENTITY_FLAGS = {
 
 def prepare_environment(variables: MutableMapping[str, str]) -> None:
     """Must come before vLLM is imported."""
-    for reason, names in REFUSED_VARIABLES.items():
-        for name in names.split():
-            if variables.get(name, "") not in ("", "0"):
-                raise Unfit(f"The variable {name} {reason}. Remove it from engine.env, or from the image.")
+    for name, value in variables.items():
+        option = options.variable(name)
+        if option.verdict == "refused" and value.lower() not in _OFF:
+            raise Unfit(f"The variable {name} {option.reason}. Remove it from engine.env, or from the image.")
     for name, value in DEFAULT_VARIABLES.items():
         variables.setdefault(name, value)
 
 
-def parse(flags: Sequence[str]) -> Namespace:
-    """vLLM's arguments, with those that differ from their defaults listed in `kvscope_given`."""
+def new_parser() -> Any:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    return _cli().make_arg_parser(FlexibleArgumentParser())
+
+
+def parse(flags: Sequence[str]) -> Namespace:
+    """vLLM's arguments, with those that differ from their defaults listed in `kvscope_given`."""
+
     def refuse(message: str) -> NoReturn:
-        raise Unfit(f"vLLM does not take these flags: {message}. Correct engine.args.")
+        given = (flag[2:].partition("=")[0].partition(".")[0] for flag in flags if flag.startswith("--"))
+        near = (options.nearest(name, options.FLAGS) for name in given if not options.is_known_flag(name))
+        hints = "".join(f" Did you mean --{name}?" for name in near if name)
+        raise Unfit(f"vLLM does not take these flags: {message}.{hints} Correct engine.args.")
 
     if any(flag.partition("=")[0] == "--config" for flag in flags):
         raise Unfit("--config could change the computation unseen. List the flags in engine.args.")
-    parser = _cli().make_arg_parser(FlexibleArgumentParser())
+    parser = new_parser()
     parser.error = refuse
     args: Namespace = parser.parse_args(list(flags))
     defaults = vars(parser.parse_args([]))
     args.kvscope_given = {name for name, value in vars(args).items() if value != defaults.get(name)}
-    for reason, names in REFUSED_FLAGS.items():
-        for name in args.kvscope_given.intersection(names.split()):
-            raise Unfit(f"--{name.replace('_', '-')} {reason}. Remove it from engine.args.")
+    for dest in sorted(args.kvscope_given):
+        value = getattr(args, dest)
+        name = ("no-" if value is False else "") + dest.removesuffix("_tag").replace("_", "-")
+        repeats = options.only_repeats(name, () if value is True else (str(value),))
+        if options.flag(name).verdict == "refused" and not repeats:
+            raise Unfit(f"--{name} {options.flag(name).reason}. Remove it from engine.args.")
     _check_isolation(hash_algorithm=args.prefix_caching_hash_algo, speculation=args.speculative_config or {})
     return args
 
@@ -130,7 +122,7 @@ def complete(args: Namespace, bundle: Bundle, *, store: StoreView, scratch: Path
     if args.enable_lora and releases.mixes_up_adapters():
         if args.worker_extension_cls:
             raise Unfit("kvscope needs --worker-extension-cls on this build. Remove it from engine.args.")
-        args.worker_extension_cls = "kvscope_runtime.vllm_bridge.worker.cpu_lora.Extension"
+        args.worker_extension_cls = CPU_LORA_EXTENSION
     del args.kvscope_given
     configure_logging_from_args(args)
     try:
@@ -148,7 +140,7 @@ def check_engine(config: Any, inputs: Mapping[str, str]) -> None:
         "KV events": events is not None and events.enable_kv_cache_events,
     }.items():
         if is_on:
-            raise Unfit(f"The engine has {what} on, which {_AROUND}. Remove what enables it from `engine`.")
+            raise Unfit(f"The engine has {what} on, past the gate. Remove what enables it from `engine`.")
     speculation = config.speculative_config
     _check_isolation(
         hash_algorithm=config.cache_config.prefix_caching_hash_algo,

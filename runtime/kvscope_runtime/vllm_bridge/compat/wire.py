@@ -14,17 +14,19 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
 from kvscope_runtime.contract.bundle import Budget
-from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Outcome, ScopeRule, Stamp
+from kvscope_runtime.contract.engine import CachePolicy, CacheStats, MissingHook, Outcome, ScopeRule, Stamp
 
 STAMP_HEADER = "kvscope-stamp"
 OUTCOME_HEADER = "kvscope-outcome"
 SALT_MARK = "kvscope/"
 
-CONFIGURE_METHOD = "kvscope_configure"
-STATS_METHOD = "kvscope_stats"
+CONTROL_METHOD = "kvscope"
+"""Of the engine core. It takes one of these names and JSON, and returns JSON."""
+CONFIGURE, STATS, MISSING_HOOKS, START_OVER = "configure", "stats", "missing-hooks", "start-over"
 
 _POLICY = TypeAdapter(CachePolicy)
-STATS = TypeAdapter(CacheStats)
+CACHE_STATS = TypeAdapter(CacheStats)
+HOOKS = TypeAdapter(list[MissingHook])
 
 _stamp_after_salt = attrgetter(*(field.name for field in fields(Stamp)[1:]))
 _outcome_values = attrgetter(*(field.name for field in fields(Outcome)))

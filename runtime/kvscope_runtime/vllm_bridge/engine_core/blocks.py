@@ -1,49 +1,32 @@
-"""Hooks vLLM's block pool to the cache.
+"""Tells the cache who takes each block of vLLM's pool and when it lets go, and purges what is retired.
 
-`CheckedBlocks` fits every cache layout: it notes who allocated each block, checks each hit against that, and
-purges. `ManagedBlocks`, for plain full attention, also replaces vLLM's free list, which brings budgets,
-adaptive eviction and public blocks.
-
-A request's own hashes are always its private chain. Public hashes stand in for the first ones only during a
-lookup, so no request can chain a block from a public parent, or store anything under a public hash.
+`StockBlocks` fits every cache layout, and leaves eviction to vLLM. `ManagedBlocks`, for plain full attention,
+works with kvscope's own free list.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm.v1.core.kv_cache_utils import get_block_hash
-
-from kvscope_runtime.cache.accounts import PUBLIC, Owner
-from kvscope_runtime.cache.public import Node
+from kvscope_runtime.cache.accounts import Owner
 from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.contract.engine import CachePolicy
-from kvscope_runtime.vllm_bridge.engine_core import fit
+from kvscope_runtime.vllm_bridge.compat.hooks import OWNERS, STOCK_POOL
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
+from kvscope_runtime.vllm_bridge.engine_core.free_list import Block, FreeList
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
-
-logger = logging.getLogger(__name__)
-
-Block = Any
-"""vLLM's `KVCacheBlock`."""
+from kvscope_runtime.vllm_bridge.engine_core.pins import Pins
 
 
-class CheckedBlocks:
-    def __init__(self, scheduler: Any, jobs: dict[str, Job]) -> None:
+class StockBlocks:
+    def __init__(self, scheduler: Any, cache: ScopedCache, jobs: dict[str, Job], patches: Patches) -> None:
+        self.cache = cache
         self._manager = manager = scheduler.kv_cache_manager
         self._pool = manager.block_pool
         self._jobs = jobs
         self._stride = scheduler.block_size // scheduler.hash_block_size
-        self._allocating = ""
-        self.cache = ScopedCache(
-            range(1, len(self._pool.blocks)),  # Block 0 is vLLM's null block.
-            block_size=scheduler.block_size,
-            forget=lambda blocks: self._pool.evict_blocks(set(blocks)),
-            longest_request=-(-scheduler.max_model_len // scheduler.block_size),
-            disabled=fit.disabled_features(scheduler),
-        )
-        self._stock_lookup, manager.get_computed_blocks = manager.get_computed_blocks, self._lookup
-        self._stock_free, manager.free = manager.free, self._free
-        self._hook_pool(manager.coordinator)
+        if manager.coordinator.single_type_managers and patches.fits(OWNERS):
+            self._stock_free = patches.wrap(OWNERS, manager, "free", self._free)
+            self._hook_pool(manager.coordinator, patches)
 
     def configure(self, policy: CachePolicy) -> None:
         self.cache.configure(policy)
@@ -69,44 +52,23 @@ class CheckedBlocks:
     def clear(self) -> None:
         """Prepares for vLLM's reset of the prefix cache."""
 
-    def _hook_pool(self, coordinator: Any) -> None:
-        stock_allocate, stock_get = coordinator.allocate_new_blocks, self._pool.get_new_blocks
+    def _hook_pool(self, coordinator: Any, patches: Patches) -> None:
+        taker: Job | None = None
 
         def allocate(request_id: str, *sizes: int) -> Any:
-            self._allocating = request_id
+            nonlocal taker
+            taker = self._jobs.get(request_id)
             return stock_allocate(request_id, *sizes)
 
         def get_new_blocks(num_blocks: int) -> Any:
-            blocks, job = stock_get(num_blocks), self._jobs.get(self._allocating)
+            blocks = stock_get(num_blocks)
             for block in blocks:
-                self.cache.owners[block.block_id] = job.owner if job else None
+                self.cache.owners[block.block_id] = taker.owner if taker else None
             return blocks
 
-        coordinator.allocate_new_blocks, self._pool.get_new_blocks = allocate, get_new_blocks
-
-    def _lookup(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        job = self._jobs[request.request_id]
-        public = job.public_path(self.cache.public)
-        hit = self._lookup_with(public, request, *args, **kwargs)
-        if not hit[1]:
-            return hit
-        blocks = [block.block_id for group in hit[0].blocks for block in group if not block.is_null]
-        if self.cache.owns(job, blocks, public):
-            return hit
-        if not job.mismatched:
-            job.mismatched = True
-            self.cache.owner_mismatches += 1
-            logger.error("A hit for scope %r held blocks of another owner: served as a miss", job.stamp.scope)
-        return self._manager.empty_kv_cache_blocks, 0, 0
-
-    def _lookup_with(self, public: list[Node], request: Any, *args: Any, **kwargs: Any) -> Any:
-        private = request.block_hashes
-        if public:
-            request.block_hashes = [node.hash for node in public] + private[len(public) :]
-        try:
-            return self._stock_lookup(request, *args, **kwargs)
-        finally:
-            request.block_hashes = private
+        patches.fits(STOCK_POOL)
+        stock_allocate = patches.wrap(OWNERS, coordinator, "allocate_new_blocks", allocate)
+        stock_get = patches.wrap(STOCK_POOL, self._pool, "get_new_blocks", get_new_blocks)
 
     def _free(self, request: Any) -> None:
         job = self._jobs[request.request_id]
@@ -133,79 +95,35 @@ class CheckedBlocks:
         self._pool.free_block_queue.prepend_n(list(doomed.values()))
 
 
-class ManagedBlocks(CheckedBlocks):
-    """Is also the pool's free list. vLLM counts references and keeps hashes; the cache picks the blocks."""
-
-    def _hook_pool(self, coordinator: Any) -> None:
+class ManagedBlocks(StockBlocks):
+    def _hook_pool(self, coordinator: Any, patches: Patches) -> None:
         [self._group] = coordinator.single_type_managers
+        self._free_list = free_list = FreeList(self._pool, self.cache, self._jobs, patches)
+        self._pins = Pins(self._pool, self.cache, free_list)
         allocate_in_group = self._group.allocate_new_blocks
 
         # This runs for every token of every request, so it replaces vLLM's loop over the one group.
         def allocate(request_id: str, num_tokens: int, main_tokens: int, _encoder_tokens: int = 0) -> Any:
-            self._allocating = request_id
+            free_list.taker = request_id
             return (allocate_in_group(request_id, num_tokens, main_tokens),)
 
-        coordinator.allocate_new_blocks = allocate
-        self._blocks = self._pool.blocks
-        self._hit: list[Block] = []
-        self._empty: list[Block] = []
-        self._idle: list[Block] = []
-        self.num_free_blocks = self.cache.blocks
-        # vLLM reports blocks one call at a time. They are gathered, and the cache is told once.
-        self.remove, self.prepend_n, self.append_n = self._hit.append, self._empty.extend, self._idle.extend
-        self._stock_touch, self._pool.touch = self._pool.touch, self._touch
-        self._pool.free_block_queue = self
-
-    def popleft_n(self, n: int) -> list[Block]:
-        self.num_free_blocks -= n
-        blocks = self._blocks
-        return [blocks[block] for block in self.cache.take(self._jobs[self._allocating], n)]
-
-    def reset_cached_head(self) -> None:
-        """vLLM's own list keeps a pointer that this one does not need."""
+        patches.wrap(OWNERS, coordinator, "allocate_new_blocks", allocate)
 
     def configure(self, policy: CachePolicy) -> None:
-        self._unpin(self.cache.configure(policy))
+        self._pins.unpin(self.cache.configure(policy))
 
     def cached(self, job: Job) -> int:
         return int(self._group.num_cached_block.get(job.request.request_id, 0))
 
     def pin(self, job: Job) -> None:
-        blocks = self._group.req_to_blocks.get(job.request.request_id, [])[: self.cached(job)]
-        pinned = self.cache.pin(
-            job,
-            tokens=job.plain_tokens(),
-            blocks=[block.block_id for block in blocks],
-            hashes=[get_block_hash(block.block_hash) for block in blocks],
-            lora=job.lora,
-        )
-        self._pool.touch([self._blocks[block] for block in pinned])
+        self._pins.pin(job, self._group.req_to_blocks.get(job.request.request_id, [])[: self.cached(job)])
 
     def clear(self) -> None:
-        self._unpin(self.cache.public.chill())
+        self._pins.unpin(self.cache.public.chill())
         self.cache.pool.purge(lambda _: True)
 
-    def _touch(self, blocks: Sequence[Block]) -> None:
-        self._stock_touch(blocks)
-        if self._hit:
-            self.num_free_blocks -= len(self._hit)
-            self.cache.pool.claim([block.block_id for block in self._hit])
-            self._hit.clear()
-
     def _free(self, request: Any) -> None:
-        job = self._jobs[request.request_id]
+        job, free_list = self._jobs[request.request_id], self._free_list
         hashes = request.block_hashes[: self.cached(job)]
         self._stock_free(request)
-        self.cache.release(job, hashes=hashes, idle=self._freed(self._idle), empty=self._freed(self._empty))
-
-    def _unpin(self, blocks: list[int]) -> None:
-        assert all(self.cache.owners[block] is PUBLIC for block in blocks)
-        self._pool.free_blocks([self._blocks[block] for block in blocks])
-        self.cache.release_public(self._freed(self._idle))
-
-    def _freed(self, gathered: list[Block]) -> list[int]:
-        """In the prompt's order; vLLM frees from the end."""
-        blocks = [block.block_id for block in reversed(gathered)]
-        self.num_free_blocks += len(blocks)
-        gathered.clear()
-        return blocks
+        self.cache.release(job, hashes=hashes, idle=free_list.freed_idle(), empty=free_list.freed_empty())

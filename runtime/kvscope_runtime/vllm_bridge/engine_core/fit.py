@@ -1,71 +1,11 @@
-"""Whether kvscope's hooks fit this vLLM, this configuration and this model's cache layout.
+"""What kvscope can do with this configuration and this model's cache layout."""
 
-vLLM's scheduler is no public interface. Every part of it that the bridge touches is listed here and checked
-at start, so that a version that has moved one refuses to start and does not serve unprotected.
-"""
-
-import inspect
-from functools import reduce
 from typing import Any
 
-import vllm
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from kvscope_runtime.cache.scoped import ADAPTIVE_EVICTION, BUDGETS, PUBLIC_PREFIXES
-
-_POOL = "kv_cache_manager.block_pool"
-
-_HOOKS: dict[str, tuple[str, ...]] = {
-    # From the scheduler: a path, and for a method the names of its first parameters.
-    "_enqueue_waiting_request": ("request",),
-    "_preempt_request": ("request", "timestamp"),
-    "_free_request": ("request",),
-    "deferred_waiting": (),
-    "defer_block_free": (),
-    "hash_block_size": (),
-    "num_lookahead_tokens": (),
-    "num_spec_tokens": (),
-    "reset_preempted_req_ids": (),
-    "waiting.remove_requests": ("requests",),
-    "kv_cache_manager.free": ("request",),
-    "kv_cache_manager.get_computed_blocks": ("request",),
-    "kv_cache_manager.prefix_cache_lookup_enabled": ("request",),
-    "kv_cache_manager.record_prefix_cache_stats": ("request", "num_hits"),
-    "kv_cache_manager.empty_kv_cache_blocks": (),
-    "kv_cache_manager.coordinator.single_type_managers": (),
-    "kv_cache_manager.coordinator.allocate_new_blocks": (
-        "request_id",
-        "num_tokens",
-        "num_tokens_main_model",
-        "num_encoder_tokens",
-    ),
-    f"{_POOL}.evict_blocks": ("block_ids",),
-    f"{_POOL}.free_blocks": ("ordered_blocks",),
-    f"{_POOL}.get_new_blocks": ("num_blocks",),
-    f"{_POOL}.touch": ("blocks",),
-    f"{_POOL}.free_block_queue.append_n": ("blocks",),
-    f"{_POOL}.free_block_queue.num_free_blocks": (),
-    f"{_POOL}.free_block_queue.popleft_n": ("n",),
-    f"{_POOL}.free_block_queue.prepend_n": ("blocks",),
-    f"{_POOL}.free_block_queue.remove": ("block",),
-}
-
-_GROUP_HOOKS: dict[str, tuple[str, ...]] = {
-    "allocate_new_blocks": ("request_id", "num_tokens", "num_tokens_main_model"),
-    "num_cached_block": (),
-    "req_to_blocks": (),
-}
-
-_QUEUE_METHODS = {
-    # `blocks.ManagedBlocks` stands in for these,
-    *("append_n", "popleft_n", "prepend_n", "remove", "reset_cached_head"),
-    # and plain full attention without a connector never calls these.
-    *("append", "get_all_free_blocks", "insert_before_cached", "iter_blocks_after", "popleft"),
-}
-
-
-class DoesNotFit(RuntimeError):
-    pass
+from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, BUDGETS, PUBLIC_PREFIXES
+from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit
 
 
 def check_config(vllm_config: Any) -> None:
@@ -78,28 +18,6 @@ def check_config(vllm_config: Any) -> None:
     if vllm_config.kv_transfer_config is not None or vllm_config.ec_transfer_config is not None:
         raise DoesNotFit(
             "A KV or EC connector would move state past kvscope's checks. Remove it from the engine."
-        )
-
-
-def check_hooks(scheduler: Any, base: type) -> None:
-    """`base` is vLLM's own class, whose methods the subclass may have hidden."""
-    missing = [path for path, parameters in _HOOKS.items() if not _has(scheduler, base, path, parameters)]
-    if not missing:
-        queue = type(scheduler.kv_cache_manager.block_pool.free_block_queue)
-        missing = [
-            f"free_block_queue.{name}" for name in vars(queue).keys() - _QUEUE_METHODS if name[0] != "_"
-        ]
-    if not missing and is_plain(scheduler):
-        [group] = scheduler.kv_cache_manager.coordinator.single_type_managers
-        missing = [
-            path
-            for path, parameters in _GROUP_HOOKS.items()
-            if not _has(group, type(group), path, parameters)
-        ]
-    if missing:
-        raise DoesNotFit(
-            f"kvscope's hooks do not fit vLLM {vllm.__version__}, whose scheduler differs in "
-            f"{', '.join(missing)}. Use an engine image of vLLM 0.32 to 0.35, or a newer kvscope runtime."
         )
 
 
@@ -136,15 +54,3 @@ def disabled_features(scheduler: Any) -> dict[str, str]:
             "tokens that follow it. Turn speculative decoding off to share public prefixes."
         }
     return {}
-
-
-def _has(subject: Any, base: type, path: str, parameters: tuple[str, ...]) -> bool:
-    try:
-        overridden = hasattr(type(subject), path)
-        found = reduce(getattr, path.split("."), base if overridden else subject)
-    except AttributeError:
-        return False
-    if not parameters:
-        return True
-    names = [name for name in inspect.signature(found).parameters if name != "self"]
-    return tuple(names[: len(parameters)]) == parameters

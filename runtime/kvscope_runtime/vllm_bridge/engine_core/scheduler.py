@@ -1,12 +1,14 @@
-"""vLLM's own scheduler, with kvscope's cache under it. This runs in the engine core's process.
+"""vLLM's own scheduler, with kvscope's cache under it.
 
 vLLM still decides what runs when. The subclass only tells the `supervisor` what happens, which leaves the
 blocks to `blocks` and the waiting for budgets to `throttle`. An exception here ends the engine, so nothing
 that a request can carry may cause one.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -30,8 +32,8 @@ class ScopedScheduler(Scheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, clock: Callable[[], float] = time.monotonic, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        fit.check_hooks(self, Scheduler)
-        self.kvscope = Supervisor(self, stock_add=super().add_request, clock=clock)
+        self.kvscope_anew = partial(Supervisor, self, stock_add=super().add_request, clock=clock)
+        self.kvscope = self.kvscope_anew()
 
     def add_request(self, request: Any) -> None:
         if request.request_id in self.requests:
@@ -86,14 +88,21 @@ class AsyncScopedScheduler(ScopedScheduler, AsyncScheduler):  # type: ignore[mis
     pass
 
 
-def _configure(core: Any, policy: bytes) -> None:
-    core.scheduler.kvscope.configure(wire.decode_policy(policy))
-
-
-def _stats(core: Any) -> bytes:
-    return wire.STATS.dump_json(core.scheduler.kvscope.cache.stats())
+def control(core: Any, name: str, data: bytes) -> bytes:
+    scheduler = core.scheduler
+    if name == wire.STATS:
+        return wire.CACHE_STATS.dump_json(scheduler.kvscope.cache.stats())
+    if name == wire.MISSING_HOOKS:
+        return wire.HOOKS.dump_json(scheduler.kvscope.patches.missing(json.loads(data)))
+    if name == wire.CONFIGURE:
+        scheduler.kvscope.configure(wire.decode_policy(data))
+    elif name == wire.START_OVER and not scheduler.kvscope.jobs:
+        scheduler.kvscope.patches.undo()
+        scheduler.kvscope = scheduler.kvscope_anew(without=wire.HOOKS.validate_json(data))
+    else:
+        raise ValueError(f"the scheduler cannot {name} now")
+    return b"null"
 
 
 # vLLM lets the API server call any method of the engine core, between two steps.
-setattr(EngineCore, wire.CONFIGURE_METHOD, _configure)
-setattr(EngineCore, wire.STATS_METHOD, _stats)
+setattr(EngineCore, wire.CONTROL_METHOD, control)

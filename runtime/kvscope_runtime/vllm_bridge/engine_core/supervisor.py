@@ -3,37 +3,73 @@
 All of kvscope's state in the engine core hangs from here, so that no name can clash with one of vLLM's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from kvscope_runtime.cache.admission import Admission
-from kvscope_runtime.cache.scoped import Finding
-from kvscope_runtime.contract.engine import CachePolicy, Outcome
-from kvscope_runtime.vllm_bridge.compat import wire
-from kvscope_runtime.vllm_bridge.engine_core import fit
-from kvscope_runtime.vllm_bridge.engine_core.blocks import CheckedBlocks, ManagedBlocks
+from kvscope_runtime.cache.scoped import Finding, ScopedCache
+from kvscope_runtime.contract.engine import CachePolicy, MissingHook, Outcome, features_lost
+from kvscope_runtime.vllm_bridge.compat import hooks, wire
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
+from kvscope_runtime.vllm_bridge.engine_core import fit, free_list
+from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
+from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 from kvscope_runtime.vllm_bridge.engine_core.throttle import Throttle
 
 
 class Supervisor:
     def __init__(
-        self, scheduler: Any, *, stock_add: Callable[[Any], None], clock: Callable[[], float]
+        self,
+        scheduler: Any,
+        *,
+        stock_add: Callable[[Any], None],
+        clock: Callable[[], float],
+        without: Sequence[MissingHook] = (),
     ) -> None:
+        """`without` are the hooks, of any process, that the self-test found missing."""
         self.jobs: dict[str, Job] = {}
         self.unreported: dict[str, Job] = {}
         """Those that have started and have had no output yet."""
-        self.blocks = (ManagedBlocks if fit.is_plain(scheduler) else CheckedBlocks)(scheduler, self.jobs)
-        self.cache = self.blocks.cache
+        self.patches = patches = Patches(scheduler=scheduler)
+        for missing in without:
+            patches.give_up(hooks.REGISTRY[missing.name], missing.problem)
+        patches.fits(hooks.SCHEDULER)
+        self._manager = manager = scheduler.kv_cache_manager
+        pool, managed = manager.block_pool, fit.is_plain(scheduler)
+        if managed:
+            [patches.roots["group"]] = manager.coordinator.single_type_managers
+            managed = free_list.can_replace(pool, patches)
+        self._throttles, explains = patches.fits(hooks.QUEUE), patches.fits(hooks.FINDINGS)
+
+        self.cache = ScopedCache(
+            range(1, len(pool.blocks)),  # Block 0 is vLLM's null block.
+            block_size=scheduler.block_size,
+            forget=lambda blocks: pool.evict_blocks(set(blocks)),
+            longest_request=-(-scheduler.max_model_len // scheduler.block_size),
+            disabled=features_lost(patches.missing()) | fit.disabled_features(scheduler),
+        )
+        HitCheck(manager, self.cache, self.jobs, patches)
+        self.blocks = (ManagedBlocks if managed else StockBlocks)(scheduler, self.cache, self.jobs, patches)
         self.throttle = Throttle(scheduler, self.blocks, stock_add=stock_add)
-        steps_per_block = scheduler.block_size // (1 + scheduler.num_spec_tokens)
+        steps_per_block = scheduler.block_size // (1 + getattr(scheduler, "num_spec_tokens", 0))
         self.admission = Admission(self.throttle, clock=clock, steps_per_block=steps_per_block)
         self._clock = clock
         self._recomputed = int(getattr(scheduler, "use_eagle_block_drop", False))
-        self._manager = manager = scheduler.kv_cache_manager
-        self._stock_record, manager.record_prefix_cache_stats = manager.record_prefix_cache_stats, self._begin
+        if explains:
+            self._stock_record = patches.wrap(
+                hooks.FINDINGS, manager, "record_prefix_cache_stats", self._begin
+            )
+        for hook, is_on in {
+            hooks.SCHEDULER: True,
+            hooks.FREE_LIST: managed,
+            hooks.QUEUE: self._throttles,
+            hooks.FINDINGS: explains,
+        }.items():
+            if is_on:
+                patches.watch_overrides(hook, "scheduler")
 
     def configure(self, policy: CachePolicy) -> None:
         self.blocks.configure(policy)
@@ -42,7 +78,8 @@ class Supervisor:
 
     def arrive(self, request: Any) -> None:
         job = self.jobs[request.request_id] = Job(request, self.cache, caching=self._manager.enable_caching)
-        job.worst_case = self.throttle.worst_case(request)
+        if self._throttles:
+            job.worst_case = self.throttle.worst_case(request)
         self.admission.arrive(job)
 
     def leave(self, job: Job) -> None:

@@ -7,22 +7,26 @@ time, by which pods are scaled, leave it out.
 import time
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, cast
 
 from vllm.v1.request import RequestStatus
 
 from kvscope_runtime.cache.accounts import Visit
-from kvscope_runtime.vllm_bridge.engine_core.blocks import CheckedBlocks
+from kvscope_runtime.vllm_bridge.engine_core.blocks import StockBlocks
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 
 
 class Throttle:
-    def __init__(self, scheduler: Any, blocks: CheckedBlocks, *, stock_add: Callable[[Any], None]) -> None:
+    def __init__(self, scheduler: Any, blocks: StockBlocks, *, stock_add: Callable[[Any], None]) -> None:
         self.refused: list[Job] = []
         self._scheduler = scheduler
         self._blocks = blocks
         self._stock_add = stock_add
-        self._draft_slots = scheduler.num_lookahead_tokens + scheduler.num_spec_tokens
+
+    @cached_property
+    def _draft_slots(self) -> int:
+        return int(self._scheduler.num_lookahead_tokens + self._scheduler.num_spec_tokens)
 
     def worst_case(self, request: Any) -> int:
         return self._in_blocks(request.num_prompt_tokens + request.max_tokens)

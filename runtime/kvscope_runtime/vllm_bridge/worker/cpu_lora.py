@@ -8,12 +8,33 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
 
+from kvscope_runtime.vllm_bridge.compat import wire
+from kvscope_runtime.vllm_bridge.compat.hooks import CPU_LORA
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
+
+_patches = Patches()
+
 
 class Extension:
-    """Adds nothing to the worker: importing it is the point."""
+    def kvscope_missing_hooks(self) -> bytes:
+        """Has vLLM's own wrapper run a token without an adapter, beside weights that would show."""
+        wrapper = punica_cpu.PunicaWrapperCPU(1, 1, "cpu")
+        wrapper._token_lora_indices[0], wrapper.indices_len[0] = -1, 1
+        wrapper._update_prefill_metadata(torch.tensor([-1]))
+        wrapper.no_lora = False
+        inputs, weights, outputs = torch.ones(1, 1), torch.ones(1, 1, 1, 1), torch.zeros(1, 1)
+        for wrapper.is_prefill in (False, True):
+            wrapper._apply_shrink(outputs, inputs, weights, 1.0)
+            wrapper._apply_expand(outputs, inputs, weights, 0, 1)
+        wrapper._expand_decode(outputs, inputs, weights, True)
+        wrapper._expand_prefill(outputs, inputs, weights, True)
+        if outputs.any():
+            _patches.give_up(CPU_LORA, "a token without an adapter was changed")
+        return wire.HOOKS.dump_json(_patches.missing(()))
 
 
 def _masked(operation: Callable[..., None]) -> Callable[..., None]:
@@ -24,7 +45,7 @@ def _masked(operation: Callable[..., None]) -> Callable[..., None]:
     return masked
 
 
-for _name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"):
-    _mended = _masked(getattr(lora_ops, _name))
-    setattr(lora_ops, _name, _mended)
-    setattr(punica_cpu, _name, _mended)
+_patches.fits(CPU_LORA)
+for _module in (punica_cpu, lora_ops):
+    for _name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice"):
+        _patches.wrap(CPU_LORA, _module, _name, _masked(getattr(_module, _name)))

@@ -10,14 +10,15 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import PublicTokens
 from kvscope_runtime.vllm_bridge.compat import wire
-from kvscope_runtime.vllm_bridge.engine_core.fit import DoesNotFit, disabled_features
+from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
-from tests.support.rig import Rig, policy, stamp
+from tests.support.rig import NEWER, Rig, policy, stamp
 
 A, B = stamp("a"), stamp("b")
 HYBRID = ("full", "window")
@@ -61,14 +62,33 @@ def test_it_is_asynchronous_only_where_vllm_would_be():
     assert not isinstance(Rig().scheduler, AsyncScheduler)
 
 
-def test_a_version_whose_hooks_have_moved_is_refused(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.delattr(KVCacheManager, "record_prefix_cache_stats")
-        with pytest.raises(DoesNotFit, match=r"do not fit vLLM .*record_prefix_cache_stats"):
-            Rig()
-    monkeypatch.setattr(FreeKVCacheBlockQueue, "rotate", lambda self: None, raising=False)
-    with pytest.raises(DoesNotFit, match="rotate"):
+def test_a_version_that_has_moved_a_hook_that_isolation_needs_is_refused(monkeypatch):
+    monkeypatch.setattr(KVCacheManager, "get_computed_blocks", lambda self, hashes: None)
+    with pytest.raises(DoesNotFit, match=r"the hook `hits`.*get_computed_blocks takes \['hashes'\]"):
         Rig()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "off"),
+    [
+        (FreeKVCacheBlockQueue, "rotate", {"budgets", "publicPrefixes", "adaptiveEviction"}),
+        (Scheduler, "_preempt_request", {"budgets"}),
+        (KVCacheManager, "record_prefix_cache_stats", {"explanations", "budgets", "adaptiveEviction"}),
+    ],
+)
+def test_a_version_that_has_moved_any_other_loses_its_features_and_still_isolates(
+    monkeypatch, owner, name, off
+):
+    monkeypatch.setattr(owner, name, lambda self, other, *more: None, raising=False)
+    rig = Rig()
+    rig.configure(policy("b", budgets={"a": Budget(limit=blocks(2))}))
+    disabled = rig.cache_stats().disabled
+    assert {feature for feature, why in disabled.items() if name in why} >= off == disabled.keys()
+    ids = []
+    for who in A, B, A:
+        ids.append(rig.add(who, text(1)))
+        rig.drain()
+    assert [rig.cached_tokens[each] for each in ids] == [0, 0, 32]
 
 
 @pytest.mark.parametrize(
@@ -401,12 +421,16 @@ def test_a_hybrid_layout_turns_off_what_it_cannot_support_and_stays_isolated(bui
     assert [rig.ask(who, prompt).matched_tokens for who in (A, B, A)] == [0, 0, 24]
 
 
-@pytest.mark.parametrize("sign", ["use_eagle", "num_hash_lookahead_tokens"])
-def test_public_prefixes_are_off_where_a_block_depends_on_the_next_token(monkeypatch, sign):
-    scheduler = Rig().scheduler
-    assert disabled_features(scheduler) == {}
-    monkeypatch.setattr(scheduler, sign, 1, raising=False)
-    assert list(disabled_features(scheduler)) == ["publicPrefixes"]
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_public_prefixes_are_off_where_a_block_depends_on_the_next_token(monkeypatch, looks_ahead):
+    rig = Rig()
+    # This raises if vLLM has renamed the sign, which would otherwise leave such blocks shared.
+    monkeypatch.setattr(rig.scheduler, "num_hash_lookahead_tokens" if NEWER else "use_eagle", looks_ahead)
+    rig.control(wire.START_OVER, b"[]")
+    share(rig, SYSTEM)
+    reused = [rig.ask(who, [*SYSTEM.tokens, 1]).matched_tokens for who in (A, B, A)]
+    assert reused == ([0, 0, 16] if looks_ahead else [16, 16, 16])
+    assert ("publicPrefixes" in rig.cache_stats().disabled) == looks_ahead
 
 
 def test_without_prefix_caching_every_request_is_a_bypass(build):

@@ -18,7 +18,7 @@ from kvscope_runtime.cache.accounts import PUBLIC
 from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
-from kvscope_runtime.vllm_bridge.engine_core.blocks import CheckedBlocks
+from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
 from tests.support.rig import Rig, sequence, stamp
 
 EXAMPLES = int(os.environ.get("KVSCOPE_FUZZ_EXAMPLES", "60"))
@@ -266,7 +266,7 @@ def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch)
         request.block_hashes[: len(public)] = [node.hash for node in public]
         return self._stock_lookup(request, *args, **kwargs)
 
-    monkeypatch.setattr(CheckedBlocks, "_lookup_with", overwrite_for_good)
+    monkeypatch.setattr(HitCheck, "_lookup_with", overwrite_for_good)
     # The owner check would turn the leak into a counted miss.
     monkeypatch.setattr(ScopedCache, "owns", lambda *_: True)
     monkeypatch.setattr(Machine, "teardown", lambda self: None)

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from kvscope.sandbox.resources import resource
+from kvscope_runtime.contract import engine_releases
 from tests.support.cli import kvscope
 
 FILE = """\
@@ -179,3 +181,47 @@ def test_no_value_in_any_place_is_a_crash(stray):
     result = validate("\n---\n".join(documents), code=1)
     judged = len({problem["document"] for problem in result["problems"]}) + len(result["objects"])
     assert judged + result["skipped"] == len(documents)
+
+
+def with_engine(**engine):
+    spec = {"modelRef": {"name": "m"}, "engine": engine}
+    return json.dumps(resource("CacheNamespace", "chat", **spec))
+
+
+@pytest.mark.parametrize(
+    ("engine", "cause"),
+    [
+        ({"args": ["--enable-prompt-embeds"]}, "own template or tensors"),
+        ({"args": ["--trust-request-chat-template"]}, "own template or tensors"),
+        ({"args": ["--disable-prefix-caching"]}, "set by kvscope"),
+        ({"args": ["--disable-lora"]}, "field of its own"),
+        ({"args": ["--enable-prompt-token-ids"]}, "around the gate"),
+        ({"args": ["--enable-prefix-caching", "false"]}, "set by kvscope"),
+        ({"image": "vllm/vllm-openai:v0.11.0"}, "does not run on this vLLM release"),
+    ],
+)
+def test_what_a_pod_would_refuse_is_refused_here(engine, cause):
+    [(_, field, message)] = problems(with_engine(**engine))
+    assert field.startswith("spec.engine.")
+    assert cause in message
+
+
+def test_a_release_that_is_known_to_be_bad_is_refused(monkeypatch):
+    monkeypatch.setitem(engine_releases.KNOWN_BAD, "0.35.1", "it drops salts")
+    assert validate(with_engine(image="vllm/vllm-openai:v0.35.0"))["valid"]
+    assert problems(with_engine(image="vllm/vllm-openai:v0.35.1-cu130"))[0][1] == "spec.engine.image"
+
+
+@pytest.mark.parametrize(
+    ("engine", "warnings"),
+    [
+        ({"args": ["--enable-prefix-caching", "--no-enforce-eager", "--disable-chunked-prefill"]}, []),
+        ({"args": ["--seed=1", "--max_num_sqes", "4"]}, [("args[1]", "did you mean --max-num-seqs?")]),
+        ({"env": [{"name": "VLLM_LOGING_LEVEL"}, {"name": "TZ"}]}, [("env[0]", "mean VLLM_LOGGING_LEVEL?")]),
+        ({"image": "vllm/vllm-openai:v0.99.0"}, [("image", "will run as EngineUnreviewed")]),
+    ],
+)
+def test_what_kvscope_has_never_heard_of_is_valid_with_a_warning(engine, warnings):
+    found = validate(with_engine(**engine))["warnings"]
+    assert [each["field"] for each in found] == [f"spec.engine.{field}" for field, _ in warnings]
+    assert all(each["message"].endswith(end) for each, (_, end) in zip(found, warnings, strict=True))

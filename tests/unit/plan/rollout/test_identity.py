@@ -98,6 +98,7 @@ NOTHING = {
     "a registry that is down": lambda sim: sim.sources.pop(TAG),
     "another tag of the same image": engine(image="example.com/vllm:same"),
     "flags reordered and respelled": engine(args=["--seed", "1", f"--hf_overrides={ARGS[2]}", ARGS[0]]),
+    "flags that repeat what kvscope sets": engine(args=[*ARGS, "--enable-prefix-caching", "--port", "8000"]),
     "a default written out": cache(engine={"dtype": "auto"}, rollout={"drainTimeout": "120s"}),
     "replicas": cache(replicas=3),
     "served names": cache(servedNames=["other"]),
@@ -162,7 +163,17 @@ def test_a_chat_template_is_the_same_however_it_was_saved(served, text):
     assert served.settle().bundles().bundle.version.chat_template == "a\nb\n"
 
 
-@pytest.mark.parametrize("flag", ["--kv-transfer-conf={}", "--kv_events_config.topic=x", "--confi", "--api"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--kv-transfer-conf={}",
+        "--kv_events_config.topic=x",
+        "--confi",
+        "--api",
+        "--disable-prefix",
+        "--port=1",
+    ],
+)
 def test_a_refused_flag_is_refused_in_any_spelling_and_the_old_version_serves_on(served, flag):
     template = served.template()
     engine(args=[flag], dtype="float16")(served)

@@ -7,8 +7,16 @@ from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import CachePolicy, Outcome, PublicTokens, ScopeRule, Stamp
 from kvscope_runtime.vllm_bridge.api_server import link
 from kvscope_runtime.vllm_bridge.compat import wire
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
 STAMP = Stamp("salt", 'tenant/"a"', "1", "caller", "uid", "sha256:1", bypass=True)
+
+
+def fitting():
+    """vLLM is not here to be looked at."""
+    patches = Patches()
+    patches.misfit = lambda hook: None
+    return patches
 
 
 def engine_client(scheduler_cls=link.SCHEDULER_CLS):
@@ -31,7 +39,7 @@ def test_a_stamp_replaces_whatever_the_client_sent_and_keeps_its_trace():
 
 def test_an_outcome_reaches_only_its_own_ticket_and_a_fault_there_stops_nothing():
     client, heard = engine_client(), []
-    link.listen(client)
+    link.listen(client, fitting())
     faulty, gone, ours = (
         link.Ticket(lambda _: 1 / 0),
         link.Ticket(heard.append).number,
@@ -48,7 +56,7 @@ def test_an_outcome_reaches_only_its_own_ticket_and_a_fault_there_stops_nothing(
 
 def test_another_scheduler_is_refused():
     with pytest.raises(RuntimeError, match=r"vLLM chose the scheduler vllm_tpu\.Scheduler"):
-        link.listen(engine_client("vllm_tpu.Scheduler"))
+        link.listen(engine_client("vllm_tpu.Scheduler"), fitting())
 
 
 def test_a_policy_crosses_whole():

@@ -1,0 +1,41 @@
+"""What a pod can do, by name.
+
+A pod ignores bundle fields that its runtime does not know, and turns off what its model or its vLLM cannot
+support. It reports both, so that the operator calls a field enforced only where it is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+PREFIX_CACHE = "prefixCache"
+BUDGETS = "budgets"
+PUBLIC_PREFIXES = "publicPrefixes"
+ADAPTIVE_EVICTION = "adaptiveEviction"
+EXPLANATIONS = "explanations"
+MEDIA_INPUTS = "mediaInputs"
+MODEL_NAMES = "modelNames"
+SPAN_ATTRIBUTES = "spanAttributes"
+
+FIRST_RELEASE = (
+    *(PREFIX_CACHE, BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
+    *(EXPLANATIONS, MEDIA_INPUTS, MODEL_NAMES, SPAN_ATTRIBUTES),
+)
+"""Those of a runtime that reports none. This list never grows."""
+ALL = FIRST_RELEASE
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Marks a bundle field, in `Annotated`, that does nothing on a pod without this feature."""
+
+    feature: str
+
+
+def needed_by(document: BaseModel) -> Iterator[str]:
+    """The features behind those of its own fields that are not at their defaults."""
+    for name, field in type(document).model_fields.items():
+        for mark in field.metadata:
+            if isinstance(mark, Needs) and getattr(document, name) != field.default:
+                yield mark.feature

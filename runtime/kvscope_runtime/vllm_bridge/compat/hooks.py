@@ -1,0 +1,262 @@
+"""Every place where kvscope hooks into vLLM, none of which is a public interface.
+
+Each process checks its own hooks' targets before it patches them, and the self-test then proves that vLLM
+calls every patch. `patches.Patches` does both, and patches nothing that is not listed here.
+
+A target is `module:name`, or a path from an object that the process names. A method's target lists the first
+parameters, on which kvscope relies. A `+` marks what kvscope adds, and vLLM does not have.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvscope_runtime.contract.features import (
+    ADAPTIVE_EVICTION,
+    BUDGETS,
+    EXPLANATIONS,
+    MEDIA_INPUTS,
+    MODEL_NAMES,
+    PUBLIC_PREFIXES,
+    SPAN_ATTRIBUTES,
+)
+
+Occasion = Literal["hit", "completion", "tokenizer", "media", "refused media"]
+"""What the self-test cannot bring about with every model."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hook:
+    name: str
+    process: Literal["api_server", "engine_core", "worker"]
+    promise: str
+    patches: tuple[str, ...]
+    uses: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    """Those that go off without it. A hook that names none is one that isolation needs."""
+    only_for: str = ""
+    """The engines that get it, if not all."""
+    fires_on: Mapping[str, Occasion] = field(default_factory=dict)
+    """By the last name in a target."""
+
+
+_ENTRY = "vllm.entrypoints.launchers.api_server.entry"
+_MODELS = "vllm.entrypoints.openai.models.serving:OpenAIServingModels"
+_CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
+_OUTPUTS = "vllm.v1.engine.output_processor"
+_MANAGER = "scheduler.kv_cache_manager"
+_POOL = f"{_MANAGER}.block_pool"
+_LORA_OPS = ("vllm.lora.ops.torch_ops.lora_ops", "vllm.lora.punica_wrapper.punica_cpu")
+
+SERVER = Hook(
+    "server",
+    "api_server",
+    "the port opens only once the gate is in place",
+    patches=(f"{_ENTRY}:serve_http(app)",),
+    uses=(f"{_ENTRY}:run_server(args)",),
+)
+LISTENER = Hook(
+    "listener",
+    "api_server",
+    "a vLLM that opens its port in another way is stopped, and a request's head is bounded",
+    patches=("uvicorn:Server.startup",),
+    uses=("uvicorn.protocols.http.httptools_impl:HttpToolsProtocol.on_body(body)",),
+)
+GATE = Hook(
+    "gate",
+    "api_server",
+    "every request is authenticated, and only allowed routes and fields reach vLLM",
+    patches=("app.middleware_stack",),
+    uses=("app.build_middleware_stack", "app.router.routes"),
+)
+STAMPS = Hook(
+    "stamps",
+    "api_server",
+    "every engine request carries its caller's salt, and a revocation ends it",
+    patches=(f"{_OUTPUTS}:OutputProcessor.add_request(request)", f"{_CLIENT}.add_request_async(request)"),
+    uses=(
+        f"{_OUTPUTS}:OutputProcessor.abort_requests(request_ids, internal)",
+        f"{_CLIENT}.abort_requests_async(request_ids)",
+        f"{_CLIENT}.call_utility_async(method)",
+        "vllm.exceptions:GracefulHTTPError(message, http_status)",
+        "app.state.engine_client.output_processor.request_states",
+    ),
+)
+ADAPTERS = Hook(
+    "adapters",
+    "api_server",
+    "a request can reach no adapter but the revision that it was salted for",
+    patches=(f"{_MODELS}.is_base_model(model_name)", "app.state.openai_serving_models.lora_requests"),
+    uses=("vllm.lora.request:LoRARequest(lora_name, lora_int_id, lora_path)",),
+)
+THREADS = Hook(
+    "threads",
+    "api_server",
+    "work on the renderer's threads keeps its caller's salt, and its logs hold no prompt",
+    patches=("app.state.engine_client.renderer._executor.submit",),
+    fires_on={"submit": "tokenizer"},
+)
+MEDIA = Hook(
+    "media",
+    "api_server",
+    "an image, a sound or a video is cached for its caller's scope alone",
+    patches=(
+        "vllm.multimodal.processing.inputs:ProcessorInputs.get_mm_hashes",
+        "app.state.engine_client.renderer._mm_executor.submit",
+    ),
+    uses=("app.state.engine_client.renderer.get_mm_processor",),
+    features=(MEDIA_INPUTS,),
+    only_for="multimodal models",
+    fires_on={"get_mm_hashes": "media", "submit": "media"},
+)
+NO_MEDIA = Hook(
+    "no-media",
+    "api_server",
+    "media that cannot be scoped is refused before any cache has seen it",
+    patches=("processor.apply",),
+    only_for="multimodal models without the hook `media`",
+    fires_on={"apply": "refused media"},
+)
+NAMES = Hook(
+    "names",
+    "api_server",
+    "a response names the model as its caller did",
+    patches=(f"{_MODELS}.model_name(lora_request)",),
+    features=(MODEL_NAMES,),
+    fires_on={"model_name": "completion"},
+)
+RENDERER = Hook(
+    "renderer",
+    "api_server",
+    "a public prefix is rendered as a chat is",
+    patches=(),
+    uses=(
+        "app.state.online_renderer.render_chat(request)",
+        "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
+    ),
+    features=(PUBLIC_PREFIXES,),
+    only_for="models that generate text",
+)
+OUTCOMES = Hook(
+    "outcomes",
+    "api_server",
+    "a caller learns why it hit or missed, or that it waited too long",
+    patches=(f"{_OUTPUTS}:OutputProcessor.process_outputs(engine_core_outputs)",),
+    features=(EXPLANATIONS, BUDGETS),
+)
+SPANS = Hook(
+    "spans",
+    "api_server",
+    "a span holds the fields of the request's record",
+    patches=(
+        f"{_OUTPUTS}:OutputProcessor.add_request(request)",
+        f"{_OUTPUTS}:OutputProcessor.do_tracing(engine_core_output)",
+        f"{_OUTPUTS}:instrument_manual",
+    ),
+    features=(SPAN_ATTRIBUTES,),
+    only_for="engines with tracing on",
+)
+
+SCHEDULER = Hook(
+    "scheduler",
+    "engine_core",
+    "the cache knows whose each request is, and hears of rotations",
+    patches=(
+        "scheduler.add_request(request)",
+        "scheduler.finish_requests(request_ids, finished_status)",
+        "scheduler._free_request(request)",
+        "+vllm.v1.engine.core:EngineCore.kvscope",
+    ),
+    uses=("scheduler.hash_block_size", f"{_MANAGER}.coordinator.single_type_managers"),
+)
+HITS = Hook(
+    "hits",
+    "engine_core",
+    "every hit is checked against the owner of its blocks",
+    patches=(f"{_MANAGER}.get_computed_blocks(request)",),
+    uses=(f"{_MANAGER}.empty_kv_cache_blocks",),
+)
+OWNERS = Hook(
+    "owners",
+    "engine_core",
+    "every block has an owner, and a retired owner's blocks are purged",
+    patches=(
+        f"{_MANAGER}.coordinator.allocate_new_blocks(request_id, num_tokens, num_tokens_main_model, "
+        "num_encoder_tokens)",
+        f"{_MANAGER}.free(request)",
+    ),
+    uses=(f"{_POOL}.evict_blocks(block_ids)",),
+    only_for="models with a KV cache",
+)
+STOCK_POOL = Hook(
+    "stock-pool",
+    "engine_core",
+    "blocks that vLLM's own free list hands out have an owner too",
+    patches=(f"{_POOL}.get_new_blocks(num_blocks)",),
+    uses=(f"{_POOL}.free_block_queue.remove(block)", f"{_POOL}.free_block_queue.prepend_n(blocks)"),
+    only_for="engines without the hook `free-list`",
+)
+FREE_LIST = Hook(
+    "free-list",
+    "engine_core",
+    "kvscope picks the blocks to evict",
+    patches=(
+        f"{_POOL}.free_block_queue",
+        f"{_POOL}.free_block_queue.popleft_n(n)",
+        f"{_POOL}.free_block_queue.prepend_n(blocks)",
+        f"{_POOL}.free_block_queue.append_n(blocks)",
+        f"{_POOL}.free_block_queue.remove(block)",
+        f"{_POOL}.touch(blocks)",
+        "scheduler.reset_prefix_cache",
+    ),
+    uses=(
+        f"{_POOL}.free_block_queue.num_free_blocks",
+        f"{_POOL}.free_blocks(ordered_blocks)",
+        "group.allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)",
+        "group.num_cached_block",
+        "group.req_to_blocks",
+        "vllm.v1.core.kv_cache_utils:get_block_hash",
+    ),
+    features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
+    only_for="plain full attention",
+    fires_on={"remove": "hit", "touch": "hit"},
+)
+QUEUE = Hook(
+    "queue",
+    "engine_core",
+    "a scope at its limit waits",
+    patches=("scheduler.schedule", "scheduler.get_num_unfinished_requests"),
+    uses=(
+        "scheduler._enqueue_waiting_request(request)",
+        "scheduler._preempt_request(request, timestamp)",
+        "scheduler.waiting.remove_requests(requests)",
+        "scheduler.deferred_waiting",
+        "scheduler.num_lookahead_tokens",
+        "scheduler.num_spec_tokens",
+        "scheduler.pause_state",
+        f"{_MANAGER}.prefix_cache_lookup_enabled(request)",
+    ),
+    features=(BUDGETS,),
+)
+FINDINGS = Hook(
+    "findings",
+    "engine_core",
+    "the cache says why matching stopped, and learns from it",
+    patches=(f"{_MANAGER}.record_prefix_cache_stats(request, num_hits)", "scheduler.update_from_output"),
+    uses=(f"{_MANAGER}.prefix_cache_lookup_enabled(request)",),
+    features=(EXPLANATIONS, BUDGETS, ADAPTIVE_EVICTION),
+)
+
+CPU_LORA = Hook(
+    "cpu-lora",
+    "worker",
+    "a request for the base model is never computed with another's adapter",
+    patches=tuple(
+        f"{module}:{name}(inputs)"
+        for module in _LORA_OPS
+        for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice")
+    ),
+    only_for="CPU builds before 0.35, with adapters on",
+)
+
+REGISTRY = {hook.name: hook for hook in globals().values() if isinstance(hook, Hook)}

@@ -1,0 +1,41 @@
+"""A field counts as enforced only on pods that say that they enforce it."""
+
+from kvscope.sandbox.resources import policy
+
+
+def with_a_budget(sim):
+    sim.serve("a", "b").apply(
+        policy("rich", cache="chat", tenants=["a"], priority=9, budget={"limit": "50%"})
+    )
+    return sim.settle()
+
+
+def test_a_budget_is_not_enforced_on_a_pod_whose_runtime_ignores_it(sim):
+    sim.reports = {"features": ["adaptiveEviction"]}
+    stalled = with_a_budget(sim).status("SharingPolicy", "rich", "Stalled")
+    assert stalled["reason"] == "RuntimeTooOld"
+    assert "feature budgets" in stalled["message"]
+    assert "spec.runtime.image" in stalled["message"]
+    assert sim.status("SharingPolicy", "everyone")["reason"] == "Enforced"
+    sim.reports = {}
+    assert sim.settle().status("SharingPolicy", "rich")["reason"] == "Enforced"
+
+
+def test_the_same_holds_for_a_field_of_the_cache_namespace(sim):
+    sim.reports = {"features": ["budgets"]}
+    assert "adaptiveEviction" in sim.serve().status("CacheNamespace", "chat", "Stalled")["message"]
+
+
+def test_a_feature_that_is_off_shows_on_the_policy_that_asks_for_it(sim):
+    sim.reports = {"disabled": {"budgets": "the hook is gone"}, "missing_hooks": ["queue"]}
+    assert with_a_budget(sim).status("SharingPolicy", "rich")["reason"] == "PartlyEnforced"
+    for kind, name in ("SharingPolicy", "rich"), ("CacheNamespace", "chat"):
+        off = sim.status(kind, name, "FeaturesDisabled")
+        assert (off["reason"], off["message"]) == ("HookMissing", "budgets is off: the hook is gone")
+    assert len(sim.status("SharingPolicy", "everyone")["conditions"]) == 1
+
+
+def test_an_unreviewed_engine_serves_with_a_condition(sim):
+    sim.reports = {"unreviewed": "vLLM 0.99.0 is newer"}
+    assert sim.serve().status("CacheNamespace", "chat")["reason"] == "Serving"
+    assert sim.status("CacheNamespace", "chat", "EngineUnreviewed")["message"] == "vLLM 0.99.0 is newer"
