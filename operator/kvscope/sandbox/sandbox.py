@@ -50,15 +50,24 @@ class Sandbox:
         """The folder behind a PersistentVolumeClaim."""
         return self.state / "claims" / namespace / name
 
-    def up(self, *, outlive: bool = False) -> None:
-        """Starts afresh and waits for the operator. The sandbox ends with this process unless `outlive`."""
+    def up(self, *, outlive: bool = False, bare: bool = False) -> None:
+        """Starts afresh and waits for the operator. The sandbox ends with this process unless `outlive`.
+
+        A `bare` one has neither CRDs nor operator, so that the caller can install a release of its choice.
+        """
         self.check_folder()
         kubernetes_programs()
         self._prepare_folder()
         log = self.logs / "sandbox.log"
         with log.open("wb") as output:
             supervisor = subprocess.Popen(
-                [sys.executable, "-m", "kvscope.sandbox.supervisor", self.state],
+                [
+                    sys.executable,
+                    "-m",
+                    "kvscope.sandbox.supervisor",
+                    self.state,
+                    *(["--bare"] if bare else []),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

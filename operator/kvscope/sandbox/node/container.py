@@ -24,6 +24,7 @@ _LONGEST_BACKOFF = 60
 class Surroundings:
     """What a pod gives to each of its containers."""
 
+    state: Path
     folder: Path
     logs: Path
     address: str
@@ -157,7 +158,7 @@ class Container:
         temporary = mounts.local("/tmp")
         temporary.mkdir(exist_ok=True)
         variables = {
-            **await asyncio.to_thread(image_variables, self.spec["image"], command),
+            **await asyncio.to_thread(image_variables, self._pod.state, self.spec["image"], command),
             "HOME": str(temporary),
             "TMPDIR": str(temporary),
             **{name: mounts.translate(value) for name, value in declared.items()},

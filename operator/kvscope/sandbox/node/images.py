@@ -1,5 +1,9 @@
-"""What stands in for an image: this Python for kvscope's own, the engine's environment for any other."""
+"""What stands in for an image: this Python for kvscope's own, the engine's environment for any other.
 
+`load_image` lets another Python, such as that of an earlier release, be a further kvscope image.
+"""
+
+import json
 import os
 import sys
 from fnmatch import fnmatchcase
@@ -10,6 +14,8 @@ from kvscope.sandbox.engine import engine_python, engine_variables
 RUNTIME_IMAGE = "sandbox.invalid/kvscope:local"
 # A digest, so that no registry is asked.
 ENGINE_IMAGE = "sandbox.invalid/vllm-cpu@sha256:" + "0" * 64
+
+_LOADED = "images.json"
 
 # What a process needs to reach the outside from this machine. Credentials are not passed on.
 _INHERITED = (
@@ -22,7 +28,20 @@ _INHERITED = (
 )
 
 
-def _variables(python: Path) -> dict[str, str]:
+def kvscope_images(state: Path) -> dict[str, str]:
+    """The Python of each kvscope image that the sandbox with this state folder has."""
+    loaded = state / _LOADED
+    return {RUNTIME_IMAGE: sys.executable, **(json.loads(loaded.read_text()) if loaded.exists() else {})}
+
+
+def load_image(state: Path, image: str, *, python: Path) -> None:
+    # By a rename, since the node may be reading it.
+    draft = state / f"{_LOADED}.new"
+    draft.write_text(json.dumps(kvscope_images(state) | {image: str(python)}))
+    draft.replace(state / _LOADED)
+
+
+def python_variables(python: Path) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if any(fnmatchcase(k.upper(), p) for p in _INHERITED)}
     return {
         **inherited,
@@ -33,14 +52,10 @@ def _variables(python: Path) -> dict[str, str]:
     }
 
 
-def runtime_variables() -> dict[str, str]:
-    return _variables(Path(sys.executable))
-
-
-def image_variables(image: str, command: list[str]) -> dict[str, str]:
-    if image == RUNTIME_IMAGE:
-        return runtime_variables()
-    variables = _variables(engine_python()) | engine_variables()
+def image_variables(state: Path, image: str, command: list[str]) -> dict[str, str]:
+    if python := kvscope_images(state).get(image):
+        return python_variables(Path(python))
+    variables = python_variables(engine_python()) | engine_variables()
     if not any(word.startswith("--kv-cache-memory-bytes") for word in command):
         variables["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB. By itself vLLM would take most of the machine.
     return variables

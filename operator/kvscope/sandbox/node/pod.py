@@ -35,6 +35,7 @@ class LocalPod:
         self._folder: Path = state / "pods" / metadata["uid"]
         self._volumes = Volumes(api, folder=self._folder / "volumes", claims=state / "claims")
         surroundings = Surroundings(
+            state=state,
             folder=self._folder / "containers",
             logs=state
             / "logs"
