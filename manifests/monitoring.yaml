@@ -63,7 +63,7 @@ spec:
       annotations:
         summary: '{{ $labels.namespace }}/{{ $labels.pod }} found a hit on another owner''s blocks, and refused
           it'
-        runbook: docs/runbook.md#kvscopeownermismatch
+        runbook: docs/guides/runbook.md#kvscopeownermismatch
     - alert: KvscopePolicyNotEnforced
       expr: |
         max by (namespace, cache_namespace) (kvscope_cache_namespace_pods{state="ready"})
@@ -74,7 +74,7 @@ spec:
         severity: critical
       annotations:
         summary: A pod of {{ $labels.namespace }}/{{ $labels.cache_namespace }} does not enforce the newest policy
-        runbook: docs/runbook.md#kvscopepolicynotenforced
+        runbook: docs/guides/runbook.md#kvscopepolicynotenforced
     - alert: KvscopeOperatorSilent
       expr: max by (namespace, cache_namespace) (kvscope_policy_age_seconds) > 300
       for: 1m
@@ -82,7 +82,7 @@ spec:
         severity: critical
       annotations:
         summary: A pod of {{ $labels.namespace }}/{{ $labels.cache_namespace }} no longer hears from the operator
-        runbook: docs/runbook.md#kvscopeoperatorsilent
+        runbook: docs/guides/runbook.md#kvscopeoperatorsilent
     - alert: KvscopeSourceStale
       expr: |
         count by (namespace, kind, name) (
@@ -96,7 +96,7 @@ spec:
         severity: warning
       annotations:
         summary: '{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} cannot follow its source'
-        runbook: docs/runbook.md#kvscopesourcestale
+        runbook: docs/guides/runbook.md#kvscopesourcestale
     - alert: KvscopeRolloutStalled
       expr: |
         max by (namespace, name) (
@@ -107,7 +107,7 @@ spec:
         severity: warning
       annotations:
         summary: CacheNamespace {{ $labels.namespace }}/{{ $labels.name }} needs a person to go on
-        runbook: docs/runbook.md#kvscoperolloutstalled
+        runbook: docs/guides/runbook.md#kvscoperolloutstalled
     - alert: KvscopeGuaranteeBreached
       expr: |
         sum by (namespace, cache_namespace, scope) (increase(kvscope_guarantee_breached_blocks_total[15m])) > 0
@@ -116,7 +116,7 @@ spec:
       annotations:
         summary: '{{ $labels.scope }} lost guaranteed blocks in {{ $labels.namespace }}/{{ $labels.cache_namespace
           }}'
-        runbook: docs/runbook.md#kvscopeguaranteebreached
+        runbook: docs/guides/runbook.md#kvscopeguaranteebreached
   - name: kvscope-hit-rate
     rules:
     - record: cache_namespace:kvscope_reused_tokens:rate15m
@@ -146,7 +146,7 @@ spec:
       annotations:
         summary: The hit rate of {{ $labels.namespace }}/{{ $labels.cache_namespace }} fell, and no roll explains
           it
-        runbook: docs/runbook.md#kvscopehitratefell
+        runbook: docs/guides/runbook.md#kvscopehitratefell
     - alert: KvscopeHitRateRose
       expr: cache_namespace:kvscope_hit_rate:change > 0.15 unless cache_namespace:kvscope_pods_changed:count150m
       for: 15m
@@ -155,4 +155,4 @@ spec:
       annotations:
         summary: The hit rate of {{ $labels.namespace }}/{{ $labels.cache_namespace }} rose, and no roll explains
           it
-        runbook: docs/runbook.md#kvscopehitraterose
+        runbook: docs/guides/runbook.md#kvscopehitraterose

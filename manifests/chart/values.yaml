@@ -1,4 +1,4 @@
-# docs/install.md describes each value.
+# docs/start/install.md describes each value.
 
 # A placeholder: no image is published. Build manifests/Dockerfile and push it to your registry.
 image:

@@ -1,4 +1,4 @@
-# One model on one GPU for two tenants, each with a cache of its own. docs/quickstart.md walks through it.
+# One model on one GPU for two tenants, each with a cache of its own. docs/start/quickstart.md walks through it.
 # The tenants' keys are not here: make each with `kvscope key create`, or with your secrets manager.
 apiVersion: kvscope.dev/v1alpha1
 kind: Model

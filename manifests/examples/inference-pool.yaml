@@ -1,5 +1,5 @@
 # `chat` behind a Gateway with the inference extension. The endpoint picker, `chat-epp`, is yours to install:
-# docs/replicas.md says how to set it so that one tenant's prompts do not steer another's requests.
+# docs/guides/replicas.md says how to set it so that one tenant's prompts do not steer another's requests.
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:

@@ -100,7 +100,7 @@ def test_the_gitops_examples_give_the_chart_values_that_it_takes():
 
 
 def test_the_install_page_has_every_setting_and_value():
-    page = (PROJECT / "docs" / "install.md").read_text()
+    page = (PROJECT / "docs" / "start" / "install.md").read_text()
     values = yaml.safe_load((CHART / "values.yaml").read_text())
     wanted = [*(f"KVSCOPE_{name.upper()}" for name in Settings.model_fields), *values]
     assert [name for name in wanted if f"`{name}" not in page] == []

@@ -1,4 +1,4 @@
-# Prometheus rules. Each alert has an entry of its name in docs/runbook.md.
+# Prometheus rules. Each alert has an entry of its name in docs/guides/runbook.md.
 groups:
   - name: kvscope
     rules:
@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} found a hit on another owner's blocks, and refused it"
-          runbook: docs/runbook.md#kvscopeownermismatch
+          runbook: docs/guides/runbook.md#kvscopeownermismatch
 
       - alert: KvscopePolicyNotEnforced
         expr: |
@@ -19,7 +19,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A pod of {{ $labels.namespace }}/{{ $labels.cache_namespace }} does not enforce the newest policy"
-          runbook: docs/runbook.md#kvscopepolicynotenforced
+          runbook: docs/guides/runbook.md#kvscopepolicynotenforced
 
       - alert: KvscopeOperatorSilent
         # The pods' own view, since an operator that is down reports nothing.
@@ -28,7 +28,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A pod of {{ $labels.namespace }}/{{ $labels.cache_namespace }} no longer hears from the operator"
-          runbook: docs/runbook.md#kvscopeoperatorsilent
+          runbook: docs/guides/runbook.md#kvscopeoperatorsilent
 
       - alert: KvscopeSourceStale
         expr: |
@@ -42,7 +42,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} cannot follow its source"
-          runbook: docs/runbook.md#kvscopesourcestale
+          runbook: docs/guides/runbook.md#kvscopesourcestale
 
       - alert: KvscopeRolloutStalled
         expr: |
@@ -53,7 +53,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "CacheNamespace {{ $labels.namespace }}/{{ $labels.name }} needs a person to go on"
-          runbook: docs/runbook.md#kvscoperolloutstalled
+          runbook: docs/guides/runbook.md#kvscoperolloutstalled
 
       - alert: KvscopeGuaranteeBreached
         expr: |
@@ -61,7 +61,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.scope }} lost guaranteed blocks in {{ $labels.namespace }}/{{ $labels.cache_namespace }}"
-          runbook: docs/runbook.md#kvscopeguaranteebreached
+          runbook: docs/guides/runbook.md#kvscopeguaranteebreached
 
   # The last 15 minutes against the two hours before them.
   - name: kvscope-hit-rate
@@ -98,7 +98,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The hit rate of {{ $labels.namespace }}/{{ $labels.cache_namespace }} fell, and no roll explains it"
-          runbook: docs/runbook.md#kvscopehitratefell
+          runbook: docs/guides/runbook.md#kvscopehitratefell
 
       - alert: KvscopeHitRateRose
         expr: cache_namespace:kvscope_hit_rate:change > 0.15 unless cache_namespace:kvscope_pods_changed:count150m
@@ -106,4 +106,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The hit rate of {{ $labels.namespace }}/{{ $labels.cache_namespace }} rose, and no roll explains it"
-          runbook: docs/runbook.md#kvscopehitraterose
+          runbook: docs/guides/runbook.md#kvscopehitraterose

@@ -1,5 +1,5 @@
 # vllm-router in front of the CacheNamespace `chat`, so that a conversation stays on the pod that holds its
-# cache. Callers use the Service `chat-router`. docs/replicas.md gives the reason for each flag.
+# cache. Callers use the Service `chat-router`. docs/guides/replicas.md gives the reason for each flag.
 apiVersion: v1
 kind: Service
 metadata:

@@ -16,7 +16,7 @@ def generated_files() -> dict[str, str]:
         f"crds/{kind.plural}.yaml": f"# {_NOTICE}\n" + yaml.safe_dump(crd(kind), sort_keys=False, width=110)
         for kind in KINDS.values()
     }
-    files["docs/api.md"] = _reference()
+    files["docs/reference/api.md"] = _reference()
     return files
 
 

@@ -8,7 +8,7 @@ def register(app: typer.Typer) -> None:
 
 
 def operator() -> None:
-    """Run the operator. Its settings are KVSCOPE_* variables; see docs/install.md."""
+    """Run the operator. Its settings are KVSCOPE_* variables; see docs/start/install.md."""
     import asyncio
 
     from kubernetes.aio.config import ConfigException

@@ -1,4 +1,4 @@
-"""The test vectors of docs/identity.md. A change here rolls every user's pods."""
+"""The test vectors of docs/reference/identity.md. A change here rolls every user's pods."""
 
 import hashlib
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def links(page):
@@ -32,4 +32,4 @@ def test_links_lead_to_files_headings_and_tests(page):
 
 def test_the_readme_lists_every_page():
     listed = {link.partition("#")[0] for _, link in links(PAGES[0])}
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in listed] == []
+    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in listed] == []

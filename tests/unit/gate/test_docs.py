@@ -7,7 +7,7 @@ from kvscope_runtime import gate
 from kvscope_runtime.contract.engine import CacheStats
 from kvscope_runtime.gate.access import fields, routes
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs" / "reference"
 
 
 def missing(names, page):
