@@ -143,7 +143,9 @@ def _unseen(record: RequestRecord, told: Explanation, replicas: int | None) -> N
             )
     if replicas and replicas > 1:
         told.why.append(f"Each of the {replicas} pods has its own cache; another may hold more of it.")
-        told.advice.append("Send a conversation's turns to one pod, with a router; see docs/guides/replicas.md.")
+        told.advice.append(
+            "Send a conversation's turns to one pod, with a router; see docs/guides/replicas.md."
+        )
 
 
 def _boundary(record: RequestRecord) -> str:
