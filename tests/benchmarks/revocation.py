@@ -12,7 +12,7 @@ import math
 import statistics
 import time
 
-import httpx
+import httpx2
 
 from kvscope.sandbox import resources
 from kvscope.sandbox.hub import Hub
@@ -65,7 +65,7 @@ def measure(site, *, tenants, samples):
             column.count("True") == column.count("\n")
         )
 
-    with httpx.Client(base_url=site.url, timeout=60) as client:
+    with httpx2.Client(base_url=site.url, timeout=60) as client:
         # Those to be revoked come on top, so that the count never falls below the one stated.
         victims = add(samples)
         add(tenants - site.standing)

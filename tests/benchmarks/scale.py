@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -51,7 +51,7 @@ class Fleet:
         self.plane, self.hub, self.operator, self.units = plane, hub, operator, units
         self.namespaces = [f"space-{n}" if layout == "spread" else "space" for n in range(units)]
         headers = {"Authorization": f"Bearer {plane.token}"}
-        self.api = httpx.Client(base_url=plane.url, verify=plane.ssl_context(), headers=headers, timeout=120)
+        self.api = httpx2.Client(base_url=plane.url, verify=plane.ssl_context(), headers=headers, timeout=120)
         self.victims = iter(range(TENANTS))
 
     def create(self):
@@ -85,7 +85,7 @@ class Fleet:
         eventually(done, timeout=1800, interval=1)
 
     def writes(self):
-        text = httpx.get(f"{self.operator.url}/metrics", timeout=120).text
+        text = httpx2.get(f"{self.operator.url}/metrics", timeout=120).text
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         counted = (s for s in samples if s.name == "kvscope_operator_writes_total")
         return Counter({s.labels["kind"]: int(s.value) for s in counted if s.labels["kind"] != "Lease"})

@@ -1,6 +1,6 @@
 """The API server refuses a bad spec and names the field; the Python twin of each rule agrees."""
 
-import httpx
+import httpx2
 import pytest
 from pydantic import ValidationError
 
@@ -113,7 +113,7 @@ ACCEPTED = [
 def submit(plane):
     headers = {"Authorization": f"Bearer {plane.token}"}
     query = {"dryRun": "All", "fieldValidation": "Strict"}
-    with httpx.Client(base_url=plane.url, verify=plane.ssl_context(), headers=headers, timeout=60) as client:
+    with httpx2.Client(base_url=plane.url, verify=plane.ssl_context(), headers=headers, timeout=60) as client:
         yield lambda manifest: client.post(path_of(manifest["kind"], "default"), params=query, json=manifest)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import pytest
 import yaml
 
@@ -52,7 +52,7 @@ def test_every_panel_has_data(site, query, tenant):
         for prompt in prompts:
             site.ask(tenant, prompt, max_tokens=1)
             site.ask(tenant, prompt, max_tokens=1)
-        assert httpx.get(f"{site.url}/v1/models", trust_env=False).status_code == 401
+        assert httpx2.get(f"{site.url}/v1/models", trust_env=False).status_code == 401
         found = {name: query(text) for name, text in targets.items()}
         assert [name for name, series in found.items() if not values(series)] == []
         assert max(values(found["Evicted, then asked for again", "{{cause}}"])) > 0

@@ -2,7 +2,7 @@
 
 import json
 
-import httpx
+import httpx2
 import pytest
 
 from kvscope.sandbox import observing, resources
@@ -124,14 +124,14 @@ def test_a_service_spreads_over_ready_pods_and_a_failed_liveness_probe_restarts(
 
     def answering():
         try:
-            return {httpx.get(url, verify=False).text for _ in range(12)}
-        except httpx.TransportError:
+            return {httpx2.get(url, verify=False).text for _ in range(12)}
+        except httpx2.TransportError:
             return None
 
     eventually(lambda: answering() == {"one", "two"})
-    httpx.get(f"{direct}/ready/fail")
+    httpx2.get(f"{direct}/ready/fail")
     eventually(lambda: not observing.is_ready(kubectl.get("pod/two")) and answering() == {"one"})
-    httpx.get(f"{direct}/live/fail")
+    httpx2.get(f"{direct}/live/fail")
     eventually(lambda: answering() == {"one", "two"})
     assert status(kubectl, "two")["containerStatuses"][0]["restartCount"] == 1
 
@@ -144,10 +144,10 @@ def test_a_deleted_pod_serves_through_its_pre_stop_sleep_and_then_goes(cluster, 
 
     kubectl("delete", "pod/draining", "--wait=false")
 
-    assert httpx.get(url).text == "draining"
+    assert httpx2.get(url).text == "draining"
     kubectl("wait", "--for=delete", "pod/draining", "--timeout=120s")
-    with pytest.raises(httpx.TransportError):
-        httpx.get(url, timeout=1)
+    with pytest.raises(httpx2.TransportError):
+        httpx2.get(url, timeout=1)
 
 
 def test_a_crashing_container_backs_off_and_shows_why(cluster, kubectl):

@@ -1,7 +1,7 @@
 """The router example in front of a live pod."""
 
 import anthropic
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -79,5 +79,5 @@ def test_the_other_apis_pass_through(site, url, tenants):
 )
 def test_callers_cannot_reach_the_routers_admin_routes(url, path):
     for method in ("GET", "POST"):
-        answer = httpx.request(method, url + path, trust_env=False)
+        answer = httpx2.request(method, url + path, trust_env=False)
         assert answer.json()["error"]["code"] == "credential_missing"

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -61,7 +61,7 @@ def test_2_members_of_a_group_hit_each_other_when_streaming_chat(site):
 
 
 def test_2_no_key_gets_401_on_every_route_that_can_run_the_engine(site):
-    with httpx.Client(base_url=site.url, timeout=60) as client:
+    with httpx2.Client(base_url=site.url, timeout=60) as client:
         body = {"model": MODEL, "prompt": "hello"}
         statuses = {route: client.post(route, json=body).status_code for route in ENGINE_ROUTES}
 

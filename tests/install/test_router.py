@@ -6,7 +6,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
+import httpx2
 import pytest
 
 from kvscope.api import names
@@ -73,7 +73,7 @@ def fleet(release, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         fleet = Fleet(kubectl, stack, itertools.islice(release.plane.pod_network.hosts(), 3))
         url = stack.enter_context(router(kubectl, tmp_path_factory.mktemp("router"), service_url=fleet.url))
-        fleet.http = stack.enter_context(httpx.Client(base_url=url, timeout=60, trust_env=False))
+        fleet.http = stack.enter_context(httpx2.Client(base_url=url, timeout=60, trust_env=False))
         eventually(lambda: len(fleet.spread()) == 3)
         yield fleet
 

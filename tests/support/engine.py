@@ -11,7 +11,7 @@ import json
 import secrets
 from pathlib import Path
 
-import httpx
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvscope.sandbox.processes import Process, answers
@@ -62,7 +62,7 @@ class _Server:
         self.flags = FLAGS | _DEVICE_FLAGS | (flags or {})
         scheme = "https" if "ssl-certfile" in self.flags else "http"
         self.url = f"{scheme}://{self.address}:{layout.SERVING_PORT}"
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.http = httpx2.Client(base_url=self.url, timeout=300, trust_env=False)
         (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
         self.env = engine_environment(fork=fork) | {"TMPDIR": str(self.folder / "tmp")} | (env or {})
         self.process = None
@@ -133,7 +133,7 @@ class EnginePod(_Server):
     def __init__(self, folder, *, model=None, flags=None, env=None, fork=True, chat_template=None, **policy):
         """`model` is `{name: bytes}`, and `policy` gives fields of the first bundle."""
         super().__init__(folder, flags=flags, env=env, fork=fork)
-        self.admin = httpx.Client(
+        self.admin = httpx2.Client(
             base_url=f"http://{self.address}:{layout.ADMIN_PORT}", timeout=120, trust_env=False
         )
         self.store, self.state = self.folder / "store", self.folder / "state"

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from unittest import mock
 
-import httpx
+import httpx2
 import uvicorn
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -117,7 +117,7 @@ async def front_end(folder):
 
 
 async def post(app, tenant, path, body):
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://pod") as client:
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://pod") as client:
         headers = {"x-api-key": bundles.key_of(tenant)}
         return await client.post(path, json={"model": bundles.MODEL} | body, headers=headers)
 

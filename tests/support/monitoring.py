@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 
-import httpx
+import httpx2
 import yaml
 
 from kvscope.sandbox.installs import conda_programs
@@ -84,7 +84,7 @@ def prometheus(folder, kubeconfig, *, operator_url=None):
     command = [conda_programs("prometheus") / "prometheus", f"--web.listen-address={address}"]
     with (
         Process(command, log=folder / "prometheus.log", cwd=folder) as process,
-        httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False) as http,
+        httpx2.Client(base_url=f"http://{address}", timeout=60, trust_env=False) as http,
     ):
         process.wait_until(lambda: answers(f"http://{address}/-/ready"))
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-import httpx
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvscope.sandbox.processes import Process, answers, free_port
@@ -41,7 +41,7 @@ class Operator:
         self.process.stop(grace=grace)
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=60).text)
+        families = text_string_to_metric_families(httpx2.get(f"{self.url}/metrics", timeout=60).text)
         samples = (s for family in families for s in family.samples if s.name == name)
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-import aiohttp
-from yarl import URL
+import httpx2
 
 from kvscope.api import names
 from kvscope.controllers import metrics
 from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.pod_client import get, pod_client, pod_url
 from kvscope.plan.core.world import Contact
 from kvscope.plan.core.writes import Expectation
 from kvscope_runtime.contract.pod import ADMIN_PORT, STATUS_PATH, PodReport
@@ -28,11 +28,8 @@ class _Watch:
 
 
 class Confirmer:
-    def __init__(
-        self, kube: Kube, http: aiohttp.ClientSession, namespace: str, *, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, kube: Kube, namespace: str, *, wake: Callable[[], None]) -> None:
         self._kube = kube
-        self._http = http
         self._namespace = namespace
         self._wake = wake
         self._watches: dict[str, _Watch] = {}
@@ -53,6 +50,10 @@ class Confirmer:
                 watch.task = asyncio.create_task(self._follow(uid, watch))
 
     async def _follow(self, uid: str, watch: _Watch) -> None:
+        async with pod_client() as client:
+            await self._poll(client, uid, watch)
+
+    async def _poll(self, client: httpx2.AsyncClient, uid: str, watch: _Watch) -> None:
         expected = watch.expected
         pause, next_nudge = _FIRST_NUDGE, 0.0
         while True:
@@ -66,7 +67,9 @@ class Confirmer:
                     await self._nudge(uid, expected)
                     next_nudge, pause = time.monotonic() + pause, min(pause * 2, _LAST_NUDGE)
             wait = min(max(next_nudge - time.monotonic(), 0.0), 1.0) if behind else 0.0
-            contact = self._judge(watch, await self._call(expected, wait=wait, last=report), last=report)
+            contact = self._judge(
+                watch, await self._call(client, expected, wait=wait, last=report), last=report
+            )
             if contact != before:
                 self.contacts[uid] = contact
                 self._wake()
@@ -82,19 +85,17 @@ class Confirmer:
             watch.behind_since = now
         return replace(contact, overdue=now - (watch.behind_since or now) > watch.expected.timeout)
 
-    async def _call(self, expected: Expectation, *, wait: float, last: PodReport | None) -> Contact:
-        query = {"serial": str(expected.serial), "wait": f"{wait:.2f}"}
+    async def _call(
+        self, client: httpx2.AsyncClient, expected: Expectation, *, wait: float, last: PodReport | None
+    ) -> Contact:
+        url = pod_url(expected.ip, ADMIN_PORT, f"{STATUS_PATH}?serial={expected.serial}&wait={wait:.2f}")
+        headers = {"Authorization": f"Bearer {expected.token}"}
         try:
-            async with self._http.get(
-                URL.build(scheme="http", host=expected.ip, port=ADMIN_PORT, path=STATUS_PATH, query=query),
-                headers={"Authorization": f"Bearer {expected.token}"},
-                timeout=aiohttp.ClientTimeout(total=wait + 5),
-                allow_redirects=False,
-            ) as response:
-                if response.status != 200:
-                    return Contact(last, f"its admin port answered {response.status}")
-                return Contact(PodReport.model_validate_json(await response.read()))
-        except (aiohttp.ClientError, OSError, ValueError):
+            response = await get(client, url, headers=headers, timeout=wait + 5)
+            if response.status_code != 200:
+                return Contact(last, f"its admin port answered {response.status_code}")
+            return Contact(PodReport.model_validate_json(response.content))
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError):
             return Contact(last, f"the operator gets no report from port {ADMIN_PORT}; check NetworkPolicies")
 
     async def _nudge(self, uid: str, expected: Expectation) -> None:

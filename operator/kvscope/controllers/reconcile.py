@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import aiohttp
-
 from kvscope.api.common import Resource
 from kvscope.controllers import metrics
 from kvscope.controllers.apply import Applier, target_of
@@ -44,7 +42,6 @@ class Context:
     """What all namespaces share."""
 
     kube: Kube
-    http: aiohttp.ClientSession
     settings: Settings
     root_key: RootKey
     resolvers: Resolvers
@@ -62,7 +59,7 @@ class Reconciler:
         self._urgent = asyncio.Event()
         self._snapshot = Snapshot(context.kube, namespace)
         self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
-        self._confirmer = Confirmer(context.kube, context.http, namespace, wake=self.wake)
+        self._confirmer = Confirmer(context.kube, namespace, wake=self.wake)
         self._applier = Applier(context.kube, namespace)
         self._reporter = Reporter(
             context.kube, turns=context.status_turns, backlog=context.reconcile_turns.locked, wake=self.wake

@@ -7,7 +7,6 @@ import signal
 from collections.abc import Coroutine
 from typing import Any, cast
 
-import aiohttp
 import kopf
 from prometheus_client import REGISTRY
 
@@ -52,8 +51,7 @@ async def run(settings: Settings) -> None:
 
         root_key = RootKey(kube, settings.operator_namespace)
         await root_key.load()
-        http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        namespaces = Namespaces(Context(kube, http, settings, root_key, Resolvers(kube, settings), health))
+        namespaces = Namespaces(Context(kube, settings, root_key, Resolvers(kube, settings), health))
         REGISTRY.register(metrics.ResourceCollector(namespaces.resources))
         stack.push_async_callback(namespaces.close)
         await _first_of(

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from kvscope.sandbox.errors import SandboxError
 
@@ -42,8 +42,8 @@ def tail(log: Path, *, lines: int = 30) -> str:
 def answers(url: str, *, token: str = "none", verify: ssl.SSLContext | bool = False) -> bool:
     """Whether a server on this machine answers a GET with success."""
     try:
-        reply = httpx.get(url, headers={"Authorization": f"Bearer {token}"}, verify=verify, trust_env=False)
-    except httpx.TransportError:
+        reply = httpx2.get(url, headers={"Authorization": f"Bearer {token}"}, verify=verify, trust_env=False)
+    except httpx2.TransportError:
         return False
     return reply.is_success
 

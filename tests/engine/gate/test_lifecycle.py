@@ -8,7 +8,7 @@ import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
+import httpx2
 import pytest
 
 from kvscope.sandbox.certificates import write_certificate
@@ -73,7 +73,7 @@ def test_a_pod_waits_for_its_files_serves_and_drains(tmp_path, collector, reques
         return ssl.create_default_context(cafile=certificate)
 
     trust = new_certificate()
-    pod.http = httpx.Client(base_url=pod.url, verify=trust, timeout=300, trust_env=False)
+    pod.http = httpx2.Client(base_url=pod.url, verify=trust, timeout=300, trust_env=False)
     good, broken = pod.add_content(tiny_adapter()), pod.add_content(tiny_adapter(rank=32))
     system = text(200)
     pod.write_bundle(
@@ -119,7 +119,7 @@ def test_a_pod_waits_for_its_files_serves_and_drains(tmp_path, collector, reques
         renewed = time.time() + 1  # A poll tells files apart by whole seconds.
         eventually(lambda renewed=renewed: time.time() > renewed)
         eventually(partial(answers, f"{pod.url}/health", verify=new_certificate()))
-    pod.http = httpx.Client(
+    pod.http = httpx2.Client(
         base_url=pod.url, verify=ssl.create_default_context(cafile=certificate), timeout=300, trust_env=False
     )
 

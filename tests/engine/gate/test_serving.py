@@ -4,7 +4,7 @@ import json
 import socket
 
 import anthropic
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -189,7 +189,7 @@ def test_vllms_own_errors_carry_the_headers_too(pod):
 
 
 def test_health_is_open_and_the_control_call_is_not(pod):
-    assert httpx.get(f"{pod.url}/health", trust_env=False).status_code == 200
+    assert httpx2.get(f"{pod.url}/health", trust_env=False).status_code == 200
     assert pod.admin.get("/control/status", headers=pod.headers("a")).status_code == 401
     report = pod.report()
     assert (report.blocks, report.block_size, report.problem) == (1023, 32, None)

@@ -14,7 +14,7 @@ from tests.support.cli import kvscope
 def test_help_imports_nothing_heavy():
     script = "import sys; from kvscope.cli.main import build; build(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert not {"pydantic", "kubernetes", "aiohttp", "httpx", "yaml", "numpy", "asyncio"} & set(
+    assert not {"pydantic", "kubernetes", "aiohttp", "httpx2", "yaml", "numpy", "asyncio"} & set(
         loaded.split()
     )
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
-import httpx
+import httpx2
 import pytest
 
 from kvscope_runtime.contract.engine import Outcome
@@ -37,7 +37,7 @@ class Bench:
             write=lambda line: self.records.append(json.loads(line)),
             metrics=self.metrics,
         )
-        self.http = httpx.AsyncClient(transport=httpx.ASGITransport(self.gate), base_url="http://pod")
+        self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.gate), base_url="http://pod")
         self.apply(**bundles.private("a", "b"))
 
     def apply(self, **policy):

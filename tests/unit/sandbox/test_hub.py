@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
@@ -57,6 +57,6 @@ def test_a_file_on_disk_is_served_by_range(hub, tmp_path):
     (tmp_path / "weights").write_bytes(b"0123456789")
     hub.commit("org/model", {"model.safetensors": tmp_path / "weights"})
 
-    reply = httpx.get(f"{hub.url}/org/model/resolve/main/model.safetensors", headers={"Range": "bytes=7-"})
+    reply = httpx2.get(f"{hub.url}/org/model/resolve/main/model.safetensors", headers={"Range": "bytes=7-"})
 
     assert (reply.status_code, reply.content, reply.headers["Content-Range"]) == (206, b"789", "bytes 7-9/10")

@@ -4,7 +4,7 @@ import base64
 import json
 from contextlib import contextmanager
 
-import httpx
+import httpx2
 import pytest
 
 from kvscope.sources.image import resolve_image
@@ -45,7 +45,9 @@ def front(registry, *, certificate=None, realm=None, scheme="Bearer"):
         if request.headers["Authorization"] != ("Bearer t0ken" if scheme == "Bearer" else BASIC):
             challenge = f'{scheme} realm="{realm or server.url}/token",service="a, b"'
             return 401, {"WWW-Authenticate": challenge}, b""
-        reply = httpx.get(registry.url + request.path, headers={"Accept": request.headers["Accept"] or "*/*"})
+        reply = httpx2.get(
+            registry.url + request.path, headers={"Accept": request.headers["Accept"] or "*/*"}
+        )
         return reply.status_code, dict(reply.headers), reply.content
 
     with web_server(answer, certificate=certificate) as server:
@@ -56,14 +58,14 @@ def push_index(registry, tag, *digests):
     url = f"{registry.url}/v2/org/model/manifests"
     children = []
     for digest, architecture in zip(digests, ("amd64", "arm64"), strict=True):
-        child = httpx.get(f"{url}/{digest}")
+        child = httpx2.get(f"{url}/{digest}")
         platform = {"os": "linux", "architecture": architecture}
         kind = child.headers["content-type"]
         children.append(
             {"mediaType": kind, "digest": digest, "size": len(child.content), "platform": platform}
         )
     body = {"schemaVersion": 2, "mediaType": INDEX, "manifests": children}
-    reply = httpx.put(f"{url}/{tag}", json=body, headers={"Content-Type": INDEX})
+    reply = httpx2.put(f"{url}/{tag}", json=body, headers={"Content-Type": INDEX})
     return reply.raise_for_status().headers["docker-content-digest"]
 
 
@@ -176,6 +178,6 @@ def test_an_image_digest_contacts_nobody():
 
 
 def test_a_registry_that_names_no_digest_has_its_manifest_hashed(registry):
-    manifest = httpx.get(f"{registry.url}/v2/org/model/manifests/v1").content
+    manifest = httpx2.get(f"{registry.url}/v2/org/model/manifests/v1").content
     with web_server(lambda _: (200, {}, manifest)) as server:
         assert image(f"{server.host}/engine", plain_http=[server.host]).endswith(f"@{registry.model}")

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-import aiohttp
+import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvscope.cli.cluster.connection import Cluster
 from kvscope.controllers.kube import ApiError, path_of
+from kvscope.controllers.pod_client import pod_client, pod_url
 from kvscope.plan.core.world import Child
 from kvscope_runtime.contract.pod import ADMIN_PORT, METRICS_PATH
 
@@ -53,7 +54,7 @@ async def scrape(cluster: Cluster, pods: list[Child], *, direct: bool) -> Scrape
                     path = path_of("Pod", cluster.namespace, f"{pod.name}:{ADMIN_PORT}/proxy{METRICS_PATH}")
                     page = await cluster.kube.call("GET", path)
             result.pods[pod.name] = parse(page.decode())
-        except (ApiError, aiohttp.ClientError, OSError, ValueError) as error:
+        except (ApiError, httpx2.HTTPError, OSError, ValueError) as error:
             if isinstance(error, ApiError) and error.status in (401, 403):
                 raise
             result.unread[pod.name] = str(error) or "it timed out"
@@ -63,10 +64,11 @@ async def scrape(cluster: Cluster, pods: list[Child], *, direct: bool) -> Scrape
 
 
 async def _from_address(address: str) -> bytes:
-    host = f"[{address}]" if ":" in address else address
-    url = f"http://{host}:{ADMIN_PORT}{METRICS_PATH}"
-    async with aiohttp.request("GET", url, raise_for_status=True, allow_redirects=False) as response:
-        return await response.read()
+    async with pod_client() as client:
+        response = await client.get(pod_url(address, ADMIN_PORT, METRICS_PATH))
+    if response.status_code != 200:
+        raise ValueError(f"its admin port answered {response.status_code}")
+    return response.content
 
 
 def _is_loopback(host: str | None) -> bool:

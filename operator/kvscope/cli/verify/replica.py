@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
 
 from kvscope.cli.verify.credentials import Credential
 from kvscope.cli.verify.errors import VerifyError
@@ -61,7 +61,7 @@ class Replica:
         self.model = model
         self._extensions = {"sni_hostname": target.server_name} if target.server_name else {}
         # A forwarded port or a pod's address is never behind the user's proxy.
-        self._http = httpx.Client(
+        self._http = httpx2.Client(
             base_url=target.url, verify=tls, timeout=timeout, trust_env=target.server_name is None
         )
 
@@ -103,13 +103,13 @@ class Replica:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise VerifyError(f"{self.name} answered without usage or logprobs; is it vLLM?") from None
 
-    def _send(self, caller: Credential, method: str, path: str, body: object = None) -> httpx.Response:
+    def _send(self, caller: Credential, method: str, path: str, body: object = None) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {caller.secret}"}
         try:
             response = self._http.request(
                 method, path, json=body, headers=headers, extensions=self._extensions
             )
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
             remedy = (
                 "give --ca-file or --tls-server-name" if untrusted else "check that it is up, and --timeout"
@@ -121,7 +121,7 @@ class Replica:
         return response
 
 
-def _explanation(response: httpx.Response, caller: Credential) -> str:
+def _explanation(response: httpx2.Response, caller: Credential) -> str:
     if response.status_code == 401:  # Some gateways quote a part of the key here.
         return ": it does not accept that credential"
     try:

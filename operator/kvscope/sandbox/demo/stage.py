@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
 
 from kvscope.sandbox import observing
 from kvscope.sandbox.demo.content import HANDBOOK, QUESTION
@@ -49,8 +49,8 @@ class Stage:
         self.model = model
         self.keys: dict[str, str] = defaultdict(lambda: secrets.token_urlsafe(24))
         self.url = ""
-        self._client = httpx.Client(
-            timeout=_PATIENCE, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+        self._client = httpx2.Client(
+            timeout=_PATIENCE, trust_env=False, limits=httpx2.Limits(max_keepalive_connections=0)
         )
 
     def say(self, text: str) -> None:
@@ -89,7 +89,7 @@ class Stage:
 
     def post(
         self, tenant: str | None, path: str, body: Any, headers: dict[str, str] | None = None
-    ) -> httpx.Response:
+    ) -> httpx2.Response:
         credential = {"Authorization": f"Bearer {self.keys[tenant]}"} if tenant else {}
         return self._client.post(self.url + path, json=body, headers=credential | (headers or {}))
 

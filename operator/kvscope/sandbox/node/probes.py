@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-import aiohttp
+import httpx2
 
+from kvscope.controllers.pod_client import pod_client, pod_url
 from kvscope.sandbox.kubectl import Object
 
 
@@ -38,9 +39,8 @@ async def _passes(probe: Object, container: Object, address: str) -> bool:
                 _, writer = await asyncio.open_connection(address, port)
                 writer.close()
                 return True
-            url = f"{action['scheme'].lower()}://{address}:{port}{action['path']}"
-            # Like the kubelet, it does not check the pod's certificate.
-            async with aiohttp.ClientSession() as session, session.get(url, ssl=False) as reply:
-                return reply.ok
-    except (OSError, aiohttp.ClientError):
+            url = pod_url(address, port, action["path"], scheme=action["scheme"].lower())
+            async with pod_client() as client:
+                return not (await client.get(url, follow_redirects=True)).is_error
+    except (OSError, httpx2.HTTPError, httpx2.InvalidURL):
         return False

@@ -3,7 +3,7 @@
 import asyncio
 from unittest import mock
 
-import httpx
+import httpx2
 import pytest
 import pytest_asyncio
 from vllm import SamplingParams
@@ -99,7 +99,7 @@ async def test_a_turn_that_the_server_starts_keeps_the_callers_stamp(app):
 @in_one_loop
 async def test_only_allowed_routes_are_left_and_a_preflight_runs_none(app):
     assert {route.path for route in app.routes} <= routes.ALLOWED.keys()
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://pod") as client:
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://pod") as client:
         headers = {"Origin": "https://app.example.com", "Access-Control-Request-Method": "POST"}
         assert "Disallowed CORS origin" in (await client.options("/v1/completions", headers=headers)).text
         assert (await client.post("/v1/completions", headers=headers)).status_code == 401

@@ -3,7 +3,7 @@
 import gzip
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -49,7 +49,7 @@ def admin(pod):
     with AdminServer("127.0.0.1", 0, pod=pod, registry=registry) as server:
         server.start()
         url, token = f"http://127.0.0.1:{server.server_address[1]}", f"Bearer {bundles.CONTROL_TOKEN}"
-        with httpx.Client(
+        with httpx2.Client(
             base_url=url, headers={"Authorization": token}, timeout=60, trust_env=False
         ) as client:
             yield client
