@@ -1,24 +1,48 @@
 # Needs only Python 3.11 or later. uv is fetched into .tools/ if the machine has none.
 PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.tools/bin/uv)
+PINS := manifests/constraints.txt
+# `uv run` ignores constraints, so `install` fills .venv and the rest only use it.
+RUN := $(UV) run --no-sync
+FLOORS := .tools/floors
 
-.PHONY: demo test lint generate
+.PHONY: install demo test test-quick test-floors lint generate pins
 
-demo: | $(UV)
-	$(UV) run kvscope demo $(ARGS)
+install: | $(UV)
+	@test -x .venv/bin/python || $(UV) venv --quiet .venv
+	$(UV) pip install --quiet --python .venv --exact --editable . --group dev -c $(PINS) -b $(PINS)
 
-test: | $(UV)
-	$(UV) run pytest -n 2 --dist loadgroup $(ARGS)
+demo: install
+	$(RUN) kvscope demo $(ARGS)
 
-lint: | $(UV)
-	$(UV) run ruff check .
-	$(UV) run ruff format --check .
-	$(UV) run mypy
-	$(UV) run lint-imports
+test: install
+	$(RUN) pytest -n 2 --dist loadgroup $(ARGS)
 
-generate: | $(UV)
-	$(UV) run python -m kvscope.api.generate
-	$(UV) run python -m manifests.generate
+# Needs no engine, cluster, registry or object store.
+test-quick: install
+	$(RUN) pytest -n 2 tests/unit $(addprefix --ignore tests/unit/sources/,test_oci.py test_s3.py) $(ARGS)
+
+# Runs the oldest versions that pyproject.toml allows, on the oldest Python, for which they have wheels.
+test-floors: | $(UV)
+	$(UV) venv --quiet --clear --python 3.11 $(FLOORS)
+	$(UV) pip install --quiet --python $(FLOORS) --resolution lowest-direct -r pyproject.toml -e . --group dev
+	$(FLOORS)/bin/python .ci/check_floors.py
+	$(FLOORS)/bin/pytest $(or $(ARGS),tests/unit tests/cluster/test_revocation.py)
+
+lint: install
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+generate: install
+	$(RUN) python -m kvscope.api.generate
+	$(RUN) python -m manifests.generate
+
+# Moves every pin to the newest version allowed. ARGS="-P NAME" moves one, and ARGS=-q only what must move.
+pins: | $(UV)
+	$(UV) pip compile pyproject.toml --group dev --group build --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make pins" --output-file $(PINS) $(or $(ARGS),--upgrade)
 
 .tools/bin/uv:
 	$(PYTHON) .ci/fetch_uv.py $@

@@ -1,4 +1,4 @@
-"""Puts the uv that pyproject.toml pins at the given path.
+"""Puts the uv that manifests/constraints.txt pins at the given path.
 
 It takes the program out of uv's wheel with the standard library, since a system's Python may have neither pip
 nor venv.
@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 target = Path(sys.argv[1])
-version = re.search(r'"uv==(.+?)"', Path("pyproject.toml").read_text())[1]
+version = re.search(r"^uv==(\S+)", Path("manifests/constraints.txt").read_text(), re.MULTILINE)[1]
 index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/uv/"
 print(f"Fetching uv {version} into {target.parent}/", flush=True)
 

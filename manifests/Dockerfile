@@ -6,10 +6,12 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 ARG LEFT_OUT="matplotlib|numpy|py-rattler|uv"
 WORKDIR /source
 
-COPY pyproject.toml ./
+COPY pyproject.toml manifests/constraints.txt ./
+# The first also pins the build backend under an older pip, the second under a newer one.
+ENV PIP_CONSTRAINT=/source/constraints.txt PIP_BUILD_CONSTRAINT=/source/constraints.txt
 RUN python -m venv --without-pip /opt/kvscope \
  && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
-  | grep -Ev "^($LEFT_OUT)==" >requirements.txt \
+  | grep -Ev "^($LEFT_OUT)[<>=]" >requirements.txt \
  && python -m pip --python /opt/kvscope/bin/python install -r requirements.txt
 
 COPY . ./

@@ -1,6 +1,6 @@
 """A group of commands that behaves as kubectl's do: flags may come first, and an error is one line."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -13,6 +13,8 @@ CHECK = "Check files"
 ACT = "Act"
 """The headings in `--help`."""
 _ORDER = ("status", "history", "explain", "top", "verify", "validate", "diff", "simulate", "rotate")
+NOT_IN_IMAGE = {"matplotlib": "matplotlib", "numpy": "numpy", "rattler": "py-rattler", "uv": "uv"}
+"""By module, the packages that manifests/Dockerfile leaves out."""
 
 
 class KubectlGroup(TyperGroup):
@@ -23,13 +25,23 @@ class KubectlGroup(TyperGroup):
         try:
             return super().invoke(ctx)
         except CliError as error:
-            from kvscope.cli.output import say
-
-            say(("error: ", "bold red"), str(error))
-            raise typer.Exit(error.code) from None
+            _fail(error)
+        except ModuleNotFoundError as error:
+            package = NOT_IN_IMAGE.get((error.name or "").partition(".")[0])
+            if package is None:
+                raise
+            remedy = "run it where pip has installed kvscope with its dependencies"
+            _fail(CliError(f"this command needs {package}, which the image leaves out; {remedy}"))
 
     def list_commands(self, ctx: Any) -> list[str]:
         return sorted(self.commands, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
+
+
+def _fail(error: CliError) -> NoReturn:
+    from kvscope.cli.output import say
+
+    say(("error: ", "bold red"), str(error))
+    raise typer.Exit(error.code) from None
 
 
 def command_first(args: list[str]) -> list[str]:
