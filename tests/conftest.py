@@ -13,6 +13,8 @@ collect_ignore = ["engine/inside"]
 
 # Otherwise an AWS client without keys asks the cloud's metadata address for some.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# With an older boto3, the upload that follows an empty one stalls for a minute.
+os.environ["BOTO_EXPERIMENTAL__NO_EMPTY_CONTINUE"] = "true"
 
 settings.register_profile("kvscope", derandomize=True, deadline=None, database=None)
 settings.load_profile("kvscope")
