@@ -23,10 +23,12 @@ test-quick: install
 	$(RUN) pytest -n 2 tests/unit $(addprefix --ignore tests/unit/sources/,test_oci.py test_s3.py) $(ARGS)
 
 # Runs the oldest versions that pyproject.toml allows, on the oldest Python, for which they have wheels.
+# mypy finds what tests miss, such as a setting that an older library silently ignores.
 test-floors: | $(UV)
 	$(UV) venv --quiet --clear --python 3.11 $(FLOORS)
 	$(UV) pip install --quiet --python $(FLOORS) --resolution lowest-direct -r pyproject.toml -e . --group dev
 	$(FLOORS)/bin/python .ci/check_floors.py
+	$(FLOORS)/bin/mypy --cache-dir $(FLOORS)/mypy
 	$(FLOORS)/bin/pytest $(or $(ARGS),tests/unit tests/cluster/test_revocation.py)
 
 lint: install
