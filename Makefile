@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-floors lint generate pins
+.PHONY: install demo test test-quick test-gpu test-floors review-vllm lint generate pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -21,6 +21,20 @@ test: install
 # Needs no engine, cluster, registry or object store.
 test-quick: install
 	$(RUN) pytest -n 2 tests/unit $(addprefix --ignore tests/unit/sources/,test_oci.py test_s3.py) $(ARGS)
+
+# The engine's tests against the CUDA build of vLLM that VLLM_PYTHON already has.
+VLLM_PYTHON ?= $(PYTHON)
+test-gpu: install
+	@$(VLLM_PYTHON) -c "import vllm, torch; assert torch.cuda.is_available()" 2>/dev/null \
+		|| { echo "$(VLLM_PYTHON) has no vLLM that sees a GPU; set VLLM_PYTHON to one that does" >&2; exit 2; }
+	KVSCOPE_TEST_PYTHON=$$(command -v $(VLLM_PYTHON)) $(RUN) pytest $(or $(ARGS),tests/engine)
+
+# Prints what a release of vLLM has that kvscope's tables lack. If that is nothing, it runs the tests on it.
+review-vllm: export KVSCOPE_TEST_WITH = $(WITH)
+review-vllm: install
+	@test -n "$(VLLM)" || { echo "name a release: make review-vllm VLLM=0.36.0" >&2; exit 2; }
+	$(RUN) python -m tests.support.inside $(VLLM) -m tests.engine.review
+	$(RUN) python -m tests.support.inside $(VLLM) -m pytest -q tests/engine/inside $(ARGS)
 
 # Runs the oldest versions that pyproject.toml allows, on the oldest Python, for which they have wheels.
 # mypy finds what tests miss, such as a setting that an older library silently ignores.

@@ -1,6 +1,6 @@
 """Replays a trace through `kvscope simulate` and through vLLM's real scheduler, and compares each request.
 
-    python -m tests.support.inside 0.35 -m tests.benchmarks.agreement TRACE.jsonl [BLOCKS]
+    python -m tests.support.inside 0.36 -m tests.benchmarks.agreement TRACE.jsonl [BLOCKS]
 
 A block of the trace becomes a block of 4 tokens, which changes no decision and saves hashing 144 million.
 """

@@ -1,6 +1,6 @@
 """The engine core's CPU time per request, as a ratio to stock vLLM with per-tenant salts.
 
-    python -m tests.support.inside 0.35 -m tests.benchmarks.scheduler_cpu [--sync] [--no-hashing]
+    python -m tests.support.inside 0.36 -m tests.benchmarks.scheduler_cpu [--sync] [--no-hashing]
 
 Timed: making the request (which hashes its prompt), adding it, and every `schedule` and `update_from_output`
 until its 64th token. 32 requests run at once in a full pool of 8,192 blocks of 16 tokens. Prompts start at

@@ -14,13 +14,14 @@ from pathlib import Path
 
 from kvscope.sandbox.engine import OFFLINE, engine_python, engine_variables
 from kvscope.sandbox.installs import cached, uv
+from kvscope_runtime.contract.engine_releases import REVIEWED
 
 ROOT = Path(__file__).parents[2]
 INSIDE = ROOT / "tests" / "engine" / "inside"
 INSTALLED = os.environ.get("KVSCOPE_TEST_PYTHON")
 LIVE = "installed" if INSTALLED else "0.32"
 """The release that runs models."""
-VERSIONS = (LIVE,) if INSTALLED else (LIVE, os.environ.get("KVSCOPE_TEST_RELEASE", "0.36"))
+VERSIONS = (LIVE,) if INSTALLED else (LIVE, "{}.{}".format(*REVIEWED))
 # What later releases import and the CPU build's environment lacks.
 _NEEDED_LATER = ("orjson==3.13.0", "meteorjson==3.13.0", *os.environ.get("KVSCOPE_TEST_WITH", "").split())
 

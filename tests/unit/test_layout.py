@@ -43,3 +43,8 @@ def test_each_hook_is_applied_in_the_folder_of_its_process_and_no_other():
             applied = rf"\b(wrap|put|fits|_carry_context)\(\s*(hooks\.)?{name}\b"
             folders = {path.parent.name for path, text in SOURCES.items() if re.search(applied, text)}
             assert folders == {hook.process}, name
+
+
+def test_the_guide_names_every_hook():
+    guide = (ROOT / "docs" / "guides" / "vllm-releases.md").read_text()
+    assert [name for name in hooks.REGISTRY if f"`{name}`" not in guide] == []
