@@ -44,6 +44,8 @@ class Call:
     """The bridge's link to the scheduler, which lives as long as the call."""
     engine_requests: list[str] = field(default_factory=list)
     media_scoped: bool = False
+    width: int = 1
+    """How many engine requests it makes at once: its prompts, times its choices or beams."""
     per_prompt: int = 1
     """Engine requests per prompt. Only the first counts: `n` samples and beams hit each other."""
     outcomes: list[Outcome] = field(default_factory=list)
