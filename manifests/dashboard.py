@@ -213,6 +213,12 @@ def _budgets() -> list[list[Json]]:
                 },
             ),
             graph(
+                "Time spent queued",
+                "Seconds waited per second, which is how many calls wait. For engine-full, raise the "
+                "tenant's weight or add pods; otherwise raise its budget.",
+                {"{{tenant}}: {{cause}}": f"topk(10, {_rate('queued_seconds', 'tenant, cause')})"},
+            ),
+            graph(
                 "Guaranteed blocks lost",
                 "Per second, to running requests.",
                 {"{{scope}}": f"topk(10, {_rate('guarantee_breached_blocks', 'scope', where=_CACHE)})"},

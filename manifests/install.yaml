@@ -1500,15 +1500,34 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                       rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
-                    description: How long a request waits at the limit before it gets 429; without end by default.
+                    description: How long a request waits at `limit` or `maxConcurrent` before it gets 429; without
+                      end by default.
+                  weight:
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                    description: Its share of a full engine beside other waiting scopes, in tokens computed; 1 by
+                      default.
+                  maxConcurrent:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: The requests that may run at once, counting each prompt and choice. Further ones
+                      wait.
+                  maxQueued:
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
+                    description: The requests that may wait, for any reason, counting each prompt and choice. Further
+                      ones get 429.
                 type: object
                 x-kubernetes-validations:
                 - message: guaranteed must not exceed limit
                   rule: '!has(self.guaranteed) || !has(self.limit) || string(self.guaranteed).endsWith(''%'') !=
                     string(self.limit).endsWith(''%'') || double(string(self.guaranteed).replace(''%'', '''')) <=
                     double(string(self.limit).replace(''%'', ''''))'
-                - message: maxWait needs a limit to wait at
-                  rule: '!has(self.maxWait) || has(self.limit)'
+                - message: maxWait needs a limit or maxConcurrent to wait at
+                  rule: '!has(self.maxWait) || has(self.limit) || has(self.maxConcurrent)'
                 description: Applies on each pod to each Tenant, or to a Group as one.
               rotateEvery:
                 maxLength: 24

@@ -1,10 +1,10 @@
-"""What a guaranteed tenant keeps while a limited one floods, beside stock vLLM with per-tenant salts.
+"""What a guaranteed tenant keeps while two without a limit flood, beside stock vLLM with per-tenant salts.
 
     python -m tests.benchmarks.flood
 
 The tiny model's pool holds 32,768 tokens. The quiet tenant has six prompts of 1,024 reusable tokens. The
-noisy one keeps 32 requests of 1,500 tokens in flight. The quiet one asks for half of its prompts after each
-wave of 32, while the flood goes on, and for the other half only at the end.
+noisy ones keep 64 requests of 1,500 tokens in flight. The quiet one asks for half of its prompts after each
+wave of 64, while the flood goes on, and for the other half only at the end.
 """
 
 import tempfile
@@ -16,10 +16,10 @@ from kvscope_runtime.contract.bundle import Amount, Budget
 from tests.support import bundles
 from tests.support.engine import EnginePod, StockEngine, cached, text
 
-CONCURRENT = 32
+CONCURRENT = 64
 TENANTS = bundles.merged(
     bundles.private("quiet", budget=Budget(guaranteed=Amount(share=0.25))),
-    bundles.private("noisy", budget=Budget(limit=Amount(share=0.75))),
+    bundles.private("noisy0", "noisy1"),
 )
 
 
@@ -40,7 +40,8 @@ def flood(server, *, waves):
     assert kept(prompts) == 0
     during = []
     with ThreadPoolExecutor(CONCURRENT) as threads:
-        noise = [threads.submit(ask, "noisy", text(1500), max_tokens=8) for _ in range(waves * CONCURRENT)]
+        names = [f"noisy{index % 2}" for index in range(waves * CONCURRENT)]
+        noise = [threads.submit(ask, name, text(1500), max_tokens=8) for name in names]
         for wave in range(1, waves):
             noise[wave * CONCURRENT - 1].result()
             during.append(kept(prompts[:3]))
@@ -56,5 +57,5 @@ if __name__ == "__main__":
     ):
         print("| Engine | Reused during the flood | Reused after it | Failed requests |\n|---|---|---|---|")
         for name, server in (("Stock, salted", stock), ("kvscope", pod)):
-            result = flood(server, waves=5)
+            result = flood(server, waves=4)
             print(f"| {name} | {result.kept_during:.0%} | {result.kept_after:.0%} | {result.failed} |")

@@ -86,6 +86,7 @@ async def front_end(folder):
     pod.policy.enforce(Policy(bundle))
     args = settings.parse(["--max-model-len=512", "--enable-lora", "--enforce-eager", "--disable-log-stats"])
     settings.complete(args, bundle, store=store, scratch=folder, host="127.0.0.1")
+    args.worker_extension_cls = ""  # There are no workers.
     with (
         mock.patch.object(type(current_platform), "check_and_update_config"),
         mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=SchedulerOnlyCore()),

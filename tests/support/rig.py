@@ -5,6 +5,7 @@ of two scopes continue equally, and a hash that crossed scopes would be hit.
 """
 
 import functools
+import inspect
 import tempfile
 from collections import deque
 from unittest import mock
@@ -31,7 +32,8 @@ from kvscope_runtime.vllm_bridge.engine_core.scheduler import ScopedScheduler, c
 from tests.support.models import tiny_model, write_files
 
 NEWER = hasattr(kv, "KVCacheGroup")
-"""From 0.35, a group names its manager and a model's output has no index."""
+"""From 0.35, a group names its manager."""
+_INDEXED = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters
 
 
 def stamp(scope, *, generation="1", revision="", caller=None, **fields):
@@ -159,16 +161,18 @@ class Rig:
     def cache_stats(self):
         return self.scheduler.kvscope.cache.stats()
 
-    def request(self, stamp, tokens, *, max_tokens=1, ticket=None, sampling=None, **fields):
+    def request(self, stamp, tokens, *, max_tokens=1, ticket=None, width=1, sampling=None, **fields):
         self._count += 1
-        salt, header = wire.encode_stamp(stamp, ticket or self._count) if stamp else (None, None)
+        salt, header = wire.encode_stamp(stamp, ticket or self._count, width) if stamp else (None, None)
         revision = stamp.adapter_revision if stamp else ""
         return Request(
             request_id=str(self._count),
             prompt_token_ids=list(tokens),
             sampling_params=sampling or _sampling(max_tokens),
             pooling_params=None,
-            lora_request=LoRARequest(revision, 1, f"/{revision}") if revision else None,
+            lora_request=LoRARequest(revision, 1 + sum(revision.encode()), f"/{revision}")
+            if revision
+            else None,
             block_hasher=self._hasher,
             **{"cache_salt": salt, "trace_headers": None if self._stock else {wire.STAMP_HEADER: header}}
             | fields,
@@ -212,7 +216,7 @@ class Rig:
     def execute(self, plan):
         ids = list(plan.num_scheduled_tokens)
         sampled = [self.sample(self.scheduler.requests[request_id]) for request_id in ids]
-        index = {} if NEWER else {"req_id_to_index": {request_id: i for i, request_id in enumerate(ids)}}
+        index = {"req_id_to_index": {name: i for i, name in enumerate(ids)}} if _INDEXED else {}
         return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, **index)
 
     def sample(self, request):

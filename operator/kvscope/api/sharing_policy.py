@@ -45,7 +45,13 @@ class Budget(ApiModel):
     ) = None
     """The cap on running and idle blocks together. At it, requests wait, though one always runs."""
     max_wait: Duration | None = None
-    """How long a request waits at the limit before it gets 429; without end by default."""
+    """How long a request waits at `limit` or `maxConcurrent` before it gets 429; without end by default."""
+    weight: int | None = Field(None, ge=1, le=1000)
+    """Its share of a full engine beside other waiting scopes, in tokens computed; 1 by default."""
+    max_concurrent: int | None = Field(None, ge=1, le=1_000_000)
+    """The requests that may run at once, counting each prompt and choice. Further ones wait."""
+    max_queued: int | None = Field(None, ge=0, le=1_000_000)
+    """The requests that may wait, for any reason, counting each prompt and choice. Further ones get 429."""
 
 
 _WITHIN_LIMIT = Rule(
@@ -61,9 +67,9 @@ _WITHIN_LIMIT = Rule(
     "guaranteed must not exceed limit",
 )
 _WAITS_AT_LIMIT = Rule(
-    "!has(self.maxWait) || has(self.limit)",
-    lambda b: b.max_wait is None or b.limit is not None,
-    "maxWait needs a limit to wait at",
+    "!has(self.maxWait) || has(self.limit) || has(self.maxConcurrent)",
+    lambda b: b.max_wait is None or b.limit is not None or b.max_concurrent is not None,
+    "maxWait needs a limit or maxConcurrent to wait at",
 )
 
 

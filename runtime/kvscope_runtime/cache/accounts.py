@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvscope_runtime.cache.history import Trail
 from kvscope_runtime.cache.ranking import RunQueues
 from kvscope_runtime.contract.bundle import Amount, Budget
-from kvscope_runtime.contract.engine import Stamp
+from kvscope_runtime.contract.engine import QueueCause, Stamp
 
 UNLIMITED = 1 << 62
 
@@ -40,11 +40,18 @@ class Account:
         "held_back",
         "idle",
         "limit",
+        "max_concurrent",
+        "max_queued",
         "max_wait",
+        "protected",
+        "refusable",
         "retired_generation",
         "running",
         "runs",
+        "served",
         "spared",
+        "unstarted",
+        "weight",
         "worst_case",
     )
 
@@ -55,6 +62,17 @@ class Account:
         self.guaranteed = 0
         self.limit = UNLIMITED
         self.max_wait: float | None = None
+        self.weight = 1
+        self.max_concurrent = UNLIMITED
+        self.max_queued = UNLIMITED
+        self.served = 0.0
+        """Tokens computed for it while others waited, divided by its weight."""
+        self.unstarted = 0
+        """Its requests that have had no step yet."""
+        self.refusable: dict[int, Visit] = {}
+        """By ticket, oldest first: the first request of each call of which nothing has run."""
+        self.protected = 0
+        """Its idle blocks that the guarantee covers."""
         self.running = 0
         self.idle = 0
         self.breached = 0
@@ -112,6 +130,7 @@ class Visit:
 
     __slots__ = (
         "account",
+        "held_for",
         "held_since",
         "keeps",
         "new_blocks",
@@ -119,17 +138,24 @@ class Visit:
         "prompt_tokens",
         "public_blocks",
         "stamp",
+        "started",
         "ticket",
         "waited",
+        "width",
         "worst_case",
     )
 
-    def __init__(self, stamp: Stamp, account: Account, *, prompt_tokens: int, ticket: int = 0) -> None:
+    def __init__(
+        self, stamp: Stamp, account: Account, *, prompt_tokens: int, ticket: int = 0, width: int = 0
+    ) -> None:
         self.stamp = stamp
         self.account = account
         self.prompt_tokens = prompt_tokens
         self.ticket = ticket
         """Shared by the engine requests of one HTTP request."""
+        self.width = width
+        """How many those are, on the first of them; 0 on the rest."""
+        self.started = False
         self.owner = Owner(stamp.salt, stamp.scope, stamp.generation, stamp.adapter_revision)
         self.keeps = not (stamp.bypass or stamp.warms or stamp.generation == account.retired_generation)
         """Whether its blocks stay cached when it lets go of them."""
@@ -139,6 +165,7 @@ class Visit:
         """How many of its prompt's blocks the scope had not had before."""
         self.worst_case = 0
         self.held_since: float | None = None
+        self.held_for: QueueCause = "limit"
         self.waited = 0.0
 
 
@@ -157,6 +184,9 @@ def set_budgets(budgets: Mapping[Account, Budget], *, blocks: int, pinned: int, 
         account.limit = in_blocks(budget.limit, UNLIMITED)
         account.guaranteed = min(in_blocks(budget.guaranteed, 0), account.limit)
         account.max_wait = budget.max_wait
+        account.weight = budget.weight
+        account.max_concurrent = budget.max_concurrent or UNLIMITED
+        account.max_queued = UNLIMITED if budget.max_queued is None else budget.max_queued
     promised, room = sum(account.guaranteed for account in budgets), blocks - pinned
     if promised <= room:
         return 1.0

@@ -33,6 +33,8 @@ class Pool:
         self._spared: OrderedDict[Run, None] = OrderedDict()
         self._owing: dict[Account, None] = {}
         self._serial = 0
+        self.protected = 0
+        """Idle blocks that guarantees cover. The engine admits no request that would need one of them."""
 
     def take(self, account: Account, count: int) -> list[int]:
         account.running += count
@@ -45,11 +47,12 @@ class Pool:
                 del self.empty[-wanted:]
             else:
                 taken += self._evict_for(account, wanted)
+        self._protect(account)
         return taken
 
     def claim(self, blocks: Iterable[int]) -> None:
         """Idle blocks were hit."""
-        run_of = self._run_of
+        run_of, account = self._run_of, None
         for block in blocks:
             run = run_of[block]
             assert run is not None
@@ -59,11 +62,14 @@ class Pool:
             account.running += 1
             if not run.blocks:
                 self._close(run)
+        if account is not None:  # A hit's private blocks have one owner.
+            self._protect(account)
 
     def give_back(self, account: Account, blocks: list[int]) -> None:
         """Running blocks that hold nothing worth keeping."""
         account.running -= len(blocks)
         self.empty += blocks
+        self._protect(account)
 
     def keep(self, visit: Visit, blocks: list[int], *, start: int, trails: list[Trail]) -> None:
         """Running blocks go idle. They are in the prompt's order from position `start`, along `trails`."""
@@ -90,6 +96,7 @@ class Pool:
             self._exposed.add(run)
             if account.runs is not None:
                 account.runs.add(run)
+        self._protect(account)
         if account.excess > 0:
             self._empty_out(self._evict_excess(account, account.idle))
 
@@ -106,6 +113,7 @@ class Pool:
         for account in accounts:
             account.runs = RunQueues() if account.guaranteed or account.limit != UNLIMITED else None
             account.spared.clear()
+            self._protect(account)
         for run in runs:
             self._exposed.add(run)
             if run.account.runs is not None:
@@ -116,6 +124,17 @@ class Pool:
 
     def runs(self) -> list[Run]:
         return [*self._exposed.all(), *self._spared]
+
+    def reserved(self, taker: Account, *, blocks: int, hits: int) -> int:
+        """How many idle blocks must stay if `taker` gets so many, of which `hits` are its own idle ones."""
+        own = max(min(taker.idle - hits, taker.guaranteed - taker.running - blocks), 0)
+        return self.protected - taker.protected + own
+
+    def _protect(self, account: Account) -> None:
+        if account.guaranteed or account.protected:
+            protected = max(min(account.idle, account.guaranteed - account.running), 0)
+            self.protected += protected - account.protected
+            account.protected = protected
 
     def _evict_excess(self, account: Account, most: int) -> list[int]:
         taken: list[int] = []
@@ -136,7 +155,7 @@ class Pool:
             if (surplus := run.account.surplus) > 0:
                 return self._evict(run, min(wanted, surplus), "pressure")
             self._spare(run)
-        # Only guaranteed blocks are left, and running requests come first. The taker pays before others do.
+        # Only guaranteed blocks are left, and one request must always run. The taker pays before others do.
         run = taker.runs.victim(self._advice) if taker.runs else next(iter(self._spared))
         taken = self._evict(run, wanted, "breach")
         run.account.breached += len(taken)
@@ -158,6 +177,7 @@ class Pool:
         else:
             taken = [blocks.popitem()[0] for _ in range(most)]
         run.account.idle -= len(taken)
+        self._protect(run.account)
         run.trail.cause = cause
         return taken
 

@@ -24,7 +24,7 @@ from kvscope_runtime.contract.engine import (
     Reason,
     ScopeUsage,
 )
-from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, BUDGETS, PUBLIC_PREFIXES
+from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, PUBLIC_PREFIXES, without
 
 _NO_BUDGET = Budget()
 
@@ -194,6 +194,7 @@ class ScopedCache:
                     limit=None if account.limit == UNLIMITED else account.limit,
                     waiting=len(account.held_back),
                     breached=account.breached,
+                    queued=sum(not visit.started for visit in account.active),
                 )
                 for scope, account in self.accounts.items()
                 if scope and (account.in_use or account.breached)
@@ -217,7 +218,8 @@ class ScopedCache:
             generation = rule.generation if rule else None
             if generation != account.generation:
                 account.retired_generation, account.generation = account.generation, generation
-            budgets[account] = rule.budget if rule and BUDGETS not in self.disabled else _NO_BUDGET
+            budget = rule.budget if rule else _NO_BUDGET
+            budgets[account] = without(budget, self.disabled) if self.disabled else budget
             for visit in (*account.active, *account.held_back):
                 visit.keeps = not (visit.stamp.bypass or visit.stamp.warms or self.is_retired(visit.owner))
         self._guarantee_scale = set_budgets(

@@ -31,6 +31,9 @@ class Budget(Document):
     guaranteed: Annotated[Amount | None, Needs(features.BUDGETS)] = None
     limit: Annotated[Amount | None, Needs(features.BUDGETS)] = None
     max_wait: Annotated[float | None, Needs(features.BUDGETS)] = None
+    weight: Annotated[int, Needs(features.FAIR_QUEUE)] = 1
+    max_concurrent: Annotated[int | None, Needs(features.FAIR_QUEUE)] = None
+    max_queued: Annotated[int | None, Needs(features.FAIR_QUEUE)] = None
 
 
 class Scope(Document):

@@ -12,6 +12,8 @@ SELF_TEST = "self-test/"
 
 Reason = Literal["complete", "cold", "diverged", "evicted", "rotated", "adapter-changed", "bypassed"]
 EvictionCause = Literal["pressure", "limit", "breach"]
+QueueCause = Literal["engine-full", "limit", "max-concurrent"]
+QueueRefusal = Literal["max-wait", "max-queued"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +56,12 @@ class Outcome:
     """Tokens that this scope had cached, lost, and now asks for again."""
     prefill_seconds: float = 0.0
     budget_wait_seconds: float = 0.0
-    refused: bool = False
-    """It waited for its budget longer than `max_wait` and was not run."""
+    queued_seconds: float = 0.0
+    """From its arrival at the scheduler to its first step, the wait for its budget included."""
+    queued_for: QueueCause | None = None
+    """What most of that time was spent on."""
+    refused: QueueRefusal | None = None
+    """The bound of its budget for which it was not run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +93,7 @@ class CachePolicy:
 
 @dataclass(frozen=True, slots=True)
 class ScopeUsage:
-    """In blocks, but for `waiting`, which counts requests held back by the limit."""
+    """In blocks, but for the requests that its budget holds back (`waiting`) or a full engine (`queued`)."""
 
     running: int
     idle: int
@@ -96,6 +102,7 @@ class ScopeUsage:
     waiting: int
     breached: int
     """Guaranteed blocks lost to running requests since the pod started."""
+    queued: int = 0
 
 
 @dataclass(frozen=True, slots=True)

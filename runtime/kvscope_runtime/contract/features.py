@@ -4,10 +4,13 @@ A pod ignores bundle fields that its runtime does not know, and turns off what i
 support. It reports both, so that the operator calls a field enforced only where it is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pydantic import BaseModel
+
+D = TypeVar("D", bound=BaseModel)
 
 PREFIX_CACHE = "prefixCache"
 BUDGETS = "budgets"
@@ -17,13 +20,14 @@ EXPLANATIONS = "explanations"
 MEDIA_INPUTS = "mediaInputs"
 MODEL_NAMES = "modelNames"
 SPAN_ATTRIBUTES = "spanAttributes"
+FAIR_QUEUE = "fairQueue"
 
 FIRST_RELEASE = (
     *(PREFIX_CACHE, BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
     *(EXPLANATIONS, MEDIA_INPUTS, MODEL_NAMES, SPAN_ATTRIBUTES),
 )
 """Those of a runtime that reports none. This list never grows."""
-ALL = FIRST_RELEASE
+ALL = (*FIRST_RELEASE, FAIR_QUEUE)
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,19 @@ class Needs:
     feature: str
 
 
+def without(document: D, features: Container[str]) -> D:
+    """With the fields that need these features at their defaults."""
+    reset = {name: default for name, default, feature in _marked(document) if feature in features}
+    return document.model_copy(update=reset) if reset else document
+
+
 def needed_by(document: BaseModel) -> Iterator[str]:
     """The features behind those of its own fields that are not at their defaults."""
+    return (feature for _, _, feature in _marked(document))
+
+
+def _marked(document: BaseModel) -> Iterator[tuple[str, object, str]]:
     for name, field in type(document).model_fields.items():
         for mark in field.metadata:
             if isinstance(mark, Needs) and getattr(document, name) != field.default:
-                yield mark.feature
+                yield name, field.default, mark.feature

@@ -9,12 +9,12 @@ from tests.support.engine import text
 from tests.support.waiting import eventually
 
 
-def test_a_guaranteed_tenant_keeps_everything_while_a_limited_one_floods(pod):
+def test_a_guaranteed_tenant_keeps_everything_while_others_flood(pod):
     pod.apply(**TENANTS)
     breached = pod.metric("kvscope_guarantee_breached_blocks_total")
     result = flood(pod, waves=2)
     assert (result.kept_during, result.kept_after, result.failed) == (1, 1, 0)
-    assert pod.metric("kvscope_budget_wait_seconds_total", tenant="noisy") > 0
+    assert pod.metric("kvscope_queued_seconds_total", tenant="noisy0", cause="engine-full") > 0
     assert pod.metric("kvscope_guarantee_breached_blocks_total") == breached
 
 
@@ -45,3 +45,26 @@ def test_max_wait_refuses_all_of_a_calls_choices_or_none(pod):
     eventually(lambda: pod.metric("vllm:num_requests_running") == 0)
     batch = pod.complete("a", [text(250) for _ in range(4)], max_tokens=32)
     assert len(batch.json()["choices"]) == 4
+
+
+def test_past_max_concurrent_a_request_waits_and_past_max_queued_it_gets_429(pod):
+    pod.apply(
+        **bundles.merged(
+            bundles.private("a", budget=Budget(max_concurrent=1, max_queued=1)), bundles.private("b")
+        )
+    )
+    with ThreadPoolExecutor() as threads:
+        with pod.stream("a", "hello", max_tokens=4000, ignore_eos=True):
+            waiting = threads.submit(pod.complete, "a", "second")
+            eventually(lambda: pod.metric("kvscope_scope_waiting_requests", scope="tenant/a") == 1)
+            refused = pod.complete("a", "third", stream=True)
+            assert pod.complete("b", ["another's"] * 3).status_code == 200
+        record = pod.record(waiting.result())
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
+    assert "retry-after" in refused.headers
+    assert (record["status"], record["queued_for"], record["queued_seconds"] > 0) == (
+        200,
+        "max-concurrent",
+        True,
+    )
+    assert [pod.complete("a", "choices", n=n, temperature=1).status_code for n in (3, 2)] == [429, 200]

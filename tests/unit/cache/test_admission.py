@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvscope_runtime.cache.accounts import Account, Visit
+from kvscope_runtime.cache.accounts import UNLIMITED, Account, Visit
 from kvscope_runtime.cache.admission import Admission
 from kvscope_runtime.contract.engine import Stamp
 
@@ -14,9 +14,11 @@ class Bench:
         self.account = Account()
         self.account.limit = 10
 
-    def send(self, blocks, *, worst_case=100, ticket=None, account=None):
+    def send(self, blocks, *, worst_case=100, ticket=None, width=1, account=None):
         ticket = ticket or len(self.needs) + 100
-        visit = Visit(Stamp("s", "a", "1", "c"), account or self.account, prompt_tokens=1, ticket=ticket)
+        visit = Visit(
+            Stamp("s", "a", "1", "c"), account or self.account, prompt_tokens=1, ticket=ticket, width=width
+        )
         visit.worst_case, self.needs[visit] = worst_case, blocks
         self.admission.arrive(visit)
         return visit
@@ -24,8 +26,10 @@ class Bench:
     def step(self, seconds=1):
         self.admission.review()
         for visit in self.running:
+            self.admission.begin(visit)
             visit.account.running += self.growth(visit)
             self.holds[visit] = self.needs[visit]
+        self.admission.thin_out()
         self.now += seconds
 
     def finish(self, visit):
@@ -42,8 +46,13 @@ class Bench:
         self.running.remove(visit)
         visit.account.running -= self.holds.pop(visit, 0)
 
-    def refuse(self, visit):
-        self.refused.append(visit)
+    def free_seats(self):
+        return 100
+
+    def refuse(self, visits, why):
+        self.refused += visits
+        for visit in visits:
+            self.admission.leave(visit)
 
 
 @pytest.fixture
@@ -82,7 +91,11 @@ def test_the_newest_is_suspended_when_they_grow_into_the_limit_and_resumes_first
 
 def test_after_max_wait_only_a_call_that_has_not_begun_is_refused(bench):
     bench.account.max_wait = 5
-    _, sibling, stranger = bench.send(10, ticket=1), bench.send(10, ticket=1), bench.send(10, ticket=2)
+    _, sibling, stranger = (
+        bench.send(10, ticket=1),
+        bench.send(10, ticket=1, width=0),
+        bench.send(10, ticket=2),
+    )
     bench.step(4)
     bench.step(1)
     assert bench.refused == []
@@ -95,3 +108,13 @@ def test_a_request_that_leaves_while_it_waits_is_forgotten(bench):
     bench.admission.leave(second)
     bench.step()
     assert (bench.running, bench.admission.held_back, bench.admission.watched) == ([first], 0, {})
+
+
+def test_past_max_concurrent_requests_wait_and_past_max_queued_a_whole_call_is_refused(bench):
+    bench.account.limit, bench.account.max_concurrent, bench.account.max_queued = UNLIMITED, 1, 2
+    first, second = bench.send(1), bench.send(1)
+    batch = [bench.send(1, ticket=1, width=width) for width in (2, 0)]
+    third, fourth = bench.send(1), bench.send(1)
+    bench.step()
+    assert (bench.running, list(bench.account.held_back)) == ([first], [second, third])
+    assert (bench.refused, second.held_for) == ([*batch, fourth], "max-concurrent")

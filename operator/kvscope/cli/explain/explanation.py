@@ -7,6 +7,11 @@ from kvscope.cli.output import Part, abridged, count, line, paragraphs, section,
 
 _YOUNG_POD = 900.0
 
+_WAITS = {
+    "limit": ("{scope} was at its limit", "limit", ""),
+    "max-concurrent": ("{scope} had as many requests running as it may", "maxConcurrent", ""),
+    "engine-full": ("the engine was full and scopes were taking turns", "weight", ", or add replicas"),
+}
 _REFUSALS = {
     "credential_missing": ("It carried no credential.", "Send a key or token as Authorization: Bearer."),
     "credential_invalid": (
@@ -31,8 +36,12 @@ _REFUSALS = {
         "GET /v1/models with the same credential lists the names that it may use.",
     ),
     "budget_exceeded": (
-        "Its scope was at its limit for longer than budget.maxWait.",
+        "Its scope was at its limit or maxConcurrent for longer than budget.maxWait.",
         "Raise budget.limit or budget.maxWait, or have the caller send fewer requests at once.",
+    ),
+    "queue_full": (
+        "Its scope would have had more requests waiting than budget.maxQueued.",
+        "Raise budget.maxQueued or budget.weight, or have the caller send fewer requests at once.",
     ),
     "policy_stale": (
         "The pod had not heard from the operator for longer than runtime.maxPolicyAge.",
@@ -71,11 +80,11 @@ def explain(record: RequestRecord, *, replicas: int | None) -> Explanation:
         _evicted(record, told)
     else:
         _retired_or_bypassed(record, told)
-    if record.budget_wait_seconds >= 0.01:
-        told.why.append(
-            f"It first waited {_time(record.budget_wait_seconds)}, since {record.scope} was at its limit."
-        )
-        told.advice.append(f"To wait less, raise budget.limit in SharingPolicy {record.policy}.")
+    # A pod of the first release records only the wait for the limit.
+    if (waited := max(record.queued_seconds, record.budget_wait_seconds)) >= 0.01:
+        cause, field_name, more = _WAITS.get(record.queued_for or "limit", _WAITS["engine-full"])
+        told.why.append(f"It first waited {_time(waited)}, since {cause.format(scope=record.scope)}.")
+        told.advice.append(f"To wait less, raise budget.{field_name} in SharingPolicy {record.policy}{more}.")
     return told
 
 

@@ -56,6 +56,8 @@ class RequestRecord(BaseModel):
     evicted_tokens: int = 0
     prefill_seconds: float = 0.0
     budget_wait_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    queued_for: str | None = None
     block_size: int | None = None
 
 

@@ -12,6 +12,7 @@ from kvscope.cli.top.scraping import Scrape, Series
 from kvscope.plan.access.sharing import Sharing
 
 _BAR = 10
+_QUEUED = "queued_seconds_total"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Occupancy:
     guaranteed: int | None = None
     limit: int | None = None
     waiting_requests: int = 0
+    """For its budget."""
+    queued_requests: int = 0
+    """For a full engine."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class TenantUsage:
     public_tokens: int
     recomputed_tokens: dict[str, int]
     """By reason."""
+    queued_seconds: dict[str, float]
+    """By cause."""
     occupancy: Occupancy | None
 
 
@@ -65,6 +71,7 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
             reused_tokens=reused.total(),
             public_tokens=reused["public"],
             recomputed_tokens=dict(+counts["recomputed_tokens_total"]),
+            queued_seconds={cause: ms / 1000 for cause, ms in (+counts[_QUEUED]).items()},
             occupancy=scopes.get(scope or ""),
         )
         tenants.append(usage)
@@ -75,7 +82,7 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
 
 
 def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[str]]]:
-    """By tenant, counter, and reason or source."""
+    """By tenant, counter, and reason, source or cause. Time is in milliseconds."""
     traffic: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for pod, values in now.pods.items():
         if since and pod in since.unread:
@@ -86,8 +93,9 @@ def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[s
         for series, value in counters.items():
             labels = dict(series[1])
             increase = value if restarted else value - before.get(series, 0)
-            traffic[labels["tenant"]][series[0]][labels.get("reason") or labels.get("source", "")] += int(
-                increase
+            kind = labels.get("reason") or labels.get("source") or labels.get("cause", "")
+            traffic[labels["tenant"]][series[0]][kind] += int(
+                increase * (1000 if series[0] == _QUEUED else 1)
             )
     return traffic
 
@@ -117,8 +125,11 @@ def _occupancy(scope: str, sharing: Sharing, now: Scrape, *, pool: int) -> Occup
         tokens = int(pool * magnitude(declared) / 100 if is_share(declared) else declared)
         return tokens - tokens % (_value(fullest, "cache_block_size_tokens") or 1)
 
-    waiting = sum(_value(pod, "scope_waiting_requests", scope=scope) for pod in now.pods.values())
-    return Occupancy(held(fullest), bound("guaranteed"), bound("limit"), waiting)
+    waiting, queued = (
+        sum(_value(pod, f"scope_{how}_requests", scope=scope) for pod in now.pods.values())
+        for how in ("waiting", "queued")
+    )
+    return Occupancy(held(fullest), bound("guaranteed"), bound("limit"), waiting, queued)
 
 
 def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
@@ -132,7 +143,8 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
     reuse = _share(sum(t.reused_tokens for t in usage.tenants), sum(t.prompt_tokens for t in usage.tenants))
     public = f" ({usage.public_tokens:,} public)" if usage.public_tokens else ""
     traffic = "no requests" if reuse == "-" else f"{reuse} reused"
-    header = ("TENANT", "SCOPE", "REQUESTS", "REUSED", "MOSTLY MISSED", "HELD", "GUARANTEED", "LIMIT", "FULL")
+    header: tuple[str, ...] = ("TENANT", "SCOPE", "REQUESTS", "REUSED", "MOSTLY MISSED", "QUEUED")
+    header += ("HELD", "GUARANTEED", "LIMIT", "FULL")
     rows = [_row(tenant, usage.pool_tokens) for tenant in usage.tenants[:most]]
     rest = len(usage.tenants) - len(rows)
     return [
@@ -159,15 +171,24 @@ def _row(usage: TenantUsage, pool: int) -> list[Part]:
         f"{usage.requests:,}",
         _share(usage.reused_tokens, usage.prompt_tokens),
         max(missed, key=missed.__getitem__, default="-"),
+        _queued(usage),
         *("-" if tokens is None else f"{tokens:,}" for tokens in (held.held, held.guaranteed, held.limit)),
         _bar(held, pool),
     ]
+
+
+def _queued(usage: TenantUsage) -> str:
+    """The mean wait of a request, and its main cause."""
+    seconds = usage.queued_seconds
+    mean = sum(seconds.values()) / max(usage.requests, 1)
+    return f"{mean:.2f}s {max(seconds, key=seconds.__getitem__)}" if mean >= 0.005 else "-"
 
 
 def _bar(occupancy: Occupancy, pool: int) -> Part:
     """Against the limit, or against the pool where there is none."""
     room = max(min(occupancy.limit or pool, pool), 1)
     filled = min(-(-occupancy.held * _BAR // room), _BAR)
-    waiting = f", {occupancy.waiting_requests} waiting" if occupancy.waiting_requests else ""
+    requests = occupancy.waiting_requests + occupancy.queued_requests
+    waiting = f", {requests} waiting" if requests else ""
     bar = ("█" * filled, "yellow" if filled == _BAR else "green")
     return line(bar, ("░" * (_BAR - filled), "dim"), f" {_share(occupancy.held, room)}", (waiting, "red"))

@@ -72,6 +72,9 @@ def _budget(budget: sharing_policy.Budget | None) -> Budget:
         guaranteed=_amount(budget.guaranteed),
         limit=_amount(budget.limit),
         max_wait=seconds(budget.max_wait) if budget.max_wait else None,
+        weight=budget.weight or 1,
+        max_concurrent=budget.max_concurrent,
+        max_queued=budget.max_queued,
     )
 
 

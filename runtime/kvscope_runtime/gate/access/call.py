@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from kvscope_runtime.contract.bundle import Scope
-from kvscope_runtime.contract.engine import Outcome, Stamp
+from kvscope_runtime.contract.engine import Outcome, QueueRefusal, Stamp
 from kvscope_runtime.gate.access.auth import Caller
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.access.headers import RequestHeaders
@@ -59,10 +59,16 @@ class Call:
     def note(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
         if outcome.refused:
-            message = (
-                "The request waited longer than its cache budget's maxWait. Send fewer requests at once."
-            )
-            self.refusal = Refusal(429, "budget_exceeded", message)
+            self.refusal = refusal_for(outcome.refused)
+
+
+def refusal_for(why: QueueRefusal) -> Refusal:
+    remedy = "Send fewer requests at once."
+    if why == "max-wait":
+        cause = "The request waited longer than its cache budget's maxWait."
+        return Refusal(429, "budget_exceeded", f"{cause} {remedy}")
+    cause = "More requests would wait than the budget's maxQueued allows, counting each prompt and choice."
+    return Refusal(429, "queue_full", f"{cause} {remedy}")
 
 
 CURRENT: ContextVar[Call | None] = ContextVar("kvscope_call", default=None)

@@ -20,6 +20,7 @@ def summary(call: Call) -> Outcome | None:
     if len(outcomes) <= 1:
         return outcomes[0] if outcomes else None
     first = next((outcome for outcome in outcomes if outcome.reason != "complete"), outcomes[0])
+    last = max(outcomes, key=lambda outcome: outcome.queued_seconds)
     return Outcome(
         prompt_tokens=sum(outcome.prompt_tokens for outcome in outcomes),
         matched_tokens=sum(outcome.matched_tokens for outcome in outcomes),
@@ -31,6 +32,8 @@ def summary(call: Call) -> Outcome | None:
         # Prompts of one call wait and run side by side.
         prefill_seconds=max(outcome.prefill_seconds for outcome in outcomes),
         budget_wait_seconds=max(outcome.budget_wait_seconds for outcome in outcomes),
+        queued_seconds=last.queued_seconds,
+        queued_for=last.queued_for,
     )
 
 
@@ -95,6 +98,8 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
             budget_wait_seconds=round(outcome.budget_wait_seconds, 4),
             block_size=pod.cache.stats and pod.cache.stats.block_size,
         )
+    if waited := outcome or next(iter(call.outcomes), None):
+        fields.update(queued_seconds=round(waited.queued_seconds, 4), queued_for=waited.queued_for)
     return {name: value for name, value in fields.items() if value is not None}
 
 

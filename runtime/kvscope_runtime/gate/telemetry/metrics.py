@@ -33,8 +33,9 @@ _COUNTERS = {
         _WHO,
         "An estimate: reused tokens at this pod's recent prefill speed.",
     ),
-    "budget_wait_seconds": (_WHO, "Seconds that requests waited for their scope's limit."),
-    "budget_refusals": (_WHO, "Requests answered 429 after their budget's maxWait."),
+    "budget_wait_seconds": (_WHO, "Seconds that requests waited for their scope's budget."),
+    "queued_seconds": ((*_WHO, "cause"), "Seconds that requests waited for their first step, by why."),
+    "budget_refusals": (_WHO, "Requests answered 429 for their budget's maxWait or maxQueued."),
     "refusals": (("code",), "Requests that the gate refused or ended."),
 }
 
@@ -75,6 +76,8 @@ class Metrics(Collector):
         else:
             self._counts["budget_refusals"][who] += 1
             self._counts["budget_wait_seconds"][who] += call.outcomes[0].budget_wait_seconds
+        if cause := (waited := outcome or call.outcomes[0]).queued_for:
+            self._counts["queued_seconds"][*who, cause] += waited.queued_seconds
 
     def collect(self) -> Iterator[Metric]:
         for name, (labels, text) in _COUNTERS.items():
@@ -139,7 +142,7 @@ class Metrics(Collector):
         text = "Hits served as misses because their blocks had another owner."
         yield _family(CounterMetricFamily, "owner_mismatches", text, {(): stats.owner_mismatches}, ())
 
-        held, budget, waiting, breached = (Counter[tuple[str, ...]]() for _ in range(4))
+        held, budget, waiting, queued, breached = (Counter[tuple[str, ...]]() for _ in range(5))
         for name, usage in stats.scopes.items():
             if self._pod.policy.current is None or name not in self._pod.policy.current.bundle.scopes:
                 continue  # The self-test's, or one that has just been retired.
@@ -150,10 +153,12 @@ class Metrics(Collector):
             if usage.limit is not None:
                 budget[*scope, "limit"] += usage.limit
             waiting[scope] += usage.waiting
+            queued[scope] += usage.queued
             breached[scope] += usage.breached
         yield _gauges("scope_blocks", "Blocks that a scope holds.", held, "scope", "state")
         yield _gauges("scope_budget_blocks", "A scope's budget.", budget, "scope", "bound")
-        yield _gauges("scope_waiting_requests", "Requests held back by a scope's limit.", waiting, "scope")
+        yield _gauges("scope_waiting_requests", "Requests held back by a scope's budget.", waiting, "scope")
+        yield _gauges("scope_queued_requests", "Requests that wait for a full engine.", queued, "scope")
         text = "Guaranteed blocks lost to running requests."
         yield _family(CounterMetricFamily, "guarantee_breached_blocks", text, breached, ("scope",))
 

@@ -11,7 +11,8 @@ from http import HTTPStatus
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kvscope_runtime.contract.engine import Outcome, Stamp
+from kvscope_runtime.contract.engine import Outcome, QueueRefusal, Stamp
+from kvscope_runtime.gate.access.call import refusal_for
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.hooks import OUTCOMES
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
@@ -25,11 +26,7 @@ _tickets: "WeakValueDictionary[int, Ticket]" = WeakValueDictionary()
 
 
 class Ticket:
-    """Receives the outcomes of one HTTP request's engine requests, for as long as its maker holds it.
-
-    Once one engine request of a ticket has run, the others wait for their budget however long it takes: a
-    batch would otherwise be refused for waiting on itself.
-    """
+    """Receives the outcomes of one HTTP request's engine requests, for as long as its maker holds it."""
 
     __slots__ = ("__weakref__", "number", "on_outcome")
 
@@ -39,9 +36,9 @@ class Ticket:
         _tickets[self.number] = self
 
 
-def stamp(request: Any, stamp: Stamp, ticket: Ticket) -> None:
-    """Marks the `EngineCoreRequest` that `process_inputs` returned. Its n>1 children inherit the mark."""
-    request.cache_salt, header = wire.encode_stamp(stamp, ticket.number)
+def stamp(request: Any, stamp: Stamp, ticket: Ticket, *, width: int) -> None:
+    """Marks the `EngineCoreRequest` that `process_inputs` returned. `width` is as for a `Visit`."""
+    request.cache_salt, header = wire.encode_stamp(stamp, ticket.number, width)
     request.trace_headers = {**(request.trace_headers or {}), wire.STAMP_HEADER: header}
     if getattr(request, "block_hashes", None) is not None:
         request.block_hashes = None  # They were computed without this salt.
@@ -64,7 +61,7 @@ def listen(engine_client: Any, patches: Patches) -> None:
                 outcome, number = wire.decode_outcome(header)
                 _deliver(outcome, number)
                 if outcome.refused:
-                    siblings += _refuse(processor, output.request_id)
+                    siblings += _refuse(processor, output.request_id, outcome.refused)
         processed = process_outputs(outputs, *args, **kwargs)
         processed.reqs_to_abort.extend(siblings)
         return processed
@@ -88,7 +85,7 @@ def _deliver(outcome: Outcome, number: int) -> None:
             logger.exception("An outcome could not be delivered")
 
 
-def _refuse(processor: Any, request_id: str) -> list[str]:
+def _refuse(processor: Any, request_id: str, why: QueueRefusal) -> list[str]:
     """Makes `generate` or `encode` raise a 429, and returns the engine requests to abort with this one.
 
     With its state gone, vLLM skips the output and counts the request in none of its latency metrics.
@@ -100,6 +97,5 @@ def _refuse(processor: Any, request_id: str) -> list[str]:
         return []
     whole = state.parent_req.request_id if state.parent_req else request_id
     aborted: list[str] = processor.abort_requests([whole], internal=True)
-    message = "The request waited longer than its cache budget's maxWait. Send fewer requests at once."
-    state.queue.put(GracefulHTTPError(message, HTTPStatus.TOO_MANY_REQUESTS))
+    state.queue.put(GracefulHTTPError(refusal_for(why).message, HTTPStatus.TOO_MANY_REQUESTS))
     return aborted

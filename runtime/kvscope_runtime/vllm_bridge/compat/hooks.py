@@ -15,6 +15,7 @@ from kvscope_runtime.contract.features import (
     ADAPTIVE_EVICTION,
     BUDGETS,
     EXPLANATIONS,
+    FAIR_QUEUE,
     MEDIA_INPUTS,
     MODEL_NAMES,
     PUBLIC_PREFIXES,
@@ -142,7 +143,7 @@ OUTCOMES = Hook(
     "api_server",
     "a caller learns why it hit or missed, or that it waited too long",
     patches=(f"{_OUTPUTS}:OutputProcessor.process_outputs(engine_core_outputs)",),
-    features=(EXPLANATIONS, BUDGETS),
+    features=(EXPLANATIONS, BUDGETS, FAIR_QUEUE),
 )
 SPANS = Hook(
     "spans",
@@ -224,7 +225,7 @@ FREE_LIST = Hook(
 QUEUE = Hook(
     "queue",
     "engine_core",
-    "a scope at its limit waits",
+    "a scope at the end of its budget waits",
     patches=("scheduler.schedule", "scheduler.get_num_unfinished_requests"),
     uses=(
         "scheduler._enqueue_waiting_request(request)",
@@ -234,9 +235,40 @@ QUEUE = Hook(
         "scheduler.num_lookahead_tokens",
         "scheduler.num_spec_tokens",
         "scheduler.pause_state",
+        "scheduler.max_num_active_reqs",
+        "scheduler.current_step",
         f"{_MANAGER}.prefix_cache_lookup_enabled(request)",
     ),
+    features=(BUDGETS, FAIR_QUEUE),
+)
+FAIR_TURNS = Hook(
+    "turns",
+    "engine_core",
+    "scopes share a full engine by their weights",
+    patches=(
+        "scheduler.waiting",
+        "scheduler.waiting.add_request(request)",
+        "scheduler.waiting.peek_request",
+        "scheduler.waiting.pop_request",
+    ),
+    uses=(
+        "scheduler._inflight_prefills",
+        "scheduler.max_num_scheduled_tokens",
+        "scheduler.lora_config",
+        f"{_POOL}.get_num_free_blocks",
+    ),
+    features=(FAIR_QUEUE,),
+)
+GUARANTEES = Hook(
+    "guarantees",
+    "engine_core",
+    "running requests leave guaranteed blocks alone",
+    patches=(
+        f"{_MANAGER}.coordinator.get_num_blocks_to_allocate(request_id, num_tokens, new_computed_blocks)",
+    ),
+    uses=("scheduler.max_num_scheduled_tokens", f"{_POOL}.get_num_free_blocks"),
     features=(BUDGETS,),
+    only_for="plain full attention",
 )
 FINDINGS = Hook(
     "findings",
@@ -244,7 +276,7 @@ FINDINGS = Hook(
     "the cache says why matching stopped, and learns from it",
     patches=(f"{_MANAGER}.record_prefix_cache_stats(request, num_hits)", "scheduler.update_from_output"),
     uses=(f"{_MANAGER}.prefix_cache_lookup_enabled(request)",),
-    features=(EXPLANATIONS, BUDGETS, ADAPTIVE_EVICTION),
+    features=(EXPLANATIONS, BUDGETS, FAIR_QUEUE, ADAPTIVE_EVICTION),
 )
 
 CPU_LORA = Hook(

@@ -46,18 +46,18 @@ def decode_policy(data: bytes) -> CachePolicy:
     return replace(_POLICY.validate_python(document | {"scopes": {}}), scopes=scopes)
 
 
-def encode_stamp(stamp: Stamp, ticket: int) -> tuple[str, str]:
-    """The request's `cache_salt` and the header's value."""
-    return SALT_MARK + stamp.salt, to_json((ticket, *_stamp_after_salt(stamp))).decode()
+def encode_stamp(stamp: Stamp, ticket: int, width: int = 1) -> tuple[str, str]:
+    """The request's `cache_salt` and the header's value. See `Visit` for the other two."""
+    return SALT_MARK + stamp.salt, to_json((ticket, width, *_stamp_after_salt(stamp))).decode()
 
 
-def decode_stamp(cache_salt: str | None, header: str | None) -> tuple[Stamp, int] | None:
+def decode_stamp(cache_salt: str | None, header: str | None) -> tuple[Stamp, int, int] | None:
     """Never raises, since it runs in the engine's main loop."""
     if not header or not cache_salt or not cache_salt.startswith(SALT_MARK):
         return None
     try:
-        ticket, *values = from_json(header)
-        return Stamp(cache_salt[len(SALT_MARK) :], *values), ticket
+        ticket, width, *values = from_json(header)
+        return Stamp(cache_salt[len(SALT_MARK) :], *values), ticket, width
     except (ValueError, TypeError):
         return None
 

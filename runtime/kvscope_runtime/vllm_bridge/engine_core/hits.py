@@ -29,11 +29,13 @@ class HitCheck:
         job = self._jobs[request.request_id]
         public = job.public_path(self._cache.public)
         hit = self._lookup_with(public, request, *args, **kwargs)
+        job.hit, job.hit_tokens = hit[:2]
         if not hit[1]:
             return hit
         blocks = [block.block_id for group in hit[0].blocks for block in group if not block.is_null]
         if self._cache.owns(job, blocks, public):
             return hit
+        job.hit, job.hit_tokens = None, 0
         if not job.mismatched:
             job.mismatched = True
             self._cache.owner_mismatches += 1

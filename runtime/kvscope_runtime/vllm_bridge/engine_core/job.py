@@ -14,14 +14,26 @@ _NOBODY = Stamp(salt="", scope="", generation="", caller="", bypass=True)
 
 
 class Job(Visit):
-    __slots__ = ("_public", "_public_version", "finding", "mismatched", "request", "started_at")
+    __slots__ = (
+        "_public",
+        "_public_version",
+        "arrived_at",
+        "arrived_in",
+        "finding",
+        "hit",
+        "hit_tokens",
+        "in_line_since",
+        "mismatched",
+        "request",
+        "started_at",
+    )
 
     def __init__(self, request: Any, cache: ScopedCache, *, caching: bool) -> None:
         """Takes the stamp off `request`. One without a stamp runs, but neither reads nor fills the cache."""
         headers = dict(request.trace_headers or ())
         decoded = wire.decode_stamp(request.cache_salt, headers.pop(wire.STAMP_HEADER, None))
         request.trace_headers = headers or None
-        stamp, ticket = decoded or (_NOBODY, 0)
+        stamp, ticket, width = decoded or (_NOBODY, 0, 0)
         # A resumable request rewrites its own prompt, which nothing here follows.
         if request.resumable or not caching:
             stamp = replace(_NOBODY if request.resumable else stamp, bypass=True)
@@ -31,11 +43,20 @@ class Job(Visit):
             request.block_hashes.clear()
             request.update_block_hashes()
         super().__init__(
-            stamp, cache.account(stamp.scope), prompt_tokens=request.num_prompt_tokens, ticket=ticket
+            stamp,
+            cache.account(stamp.scope),
+            prompt_tokens=request.num_prompt_tokens,
+            ticket=ticket,
+            width=width,
         )
         self.request = request
         self.finding: Finding | None = None
-        self.started_at = 0.0
+        self.arrived_at = self.in_line_since = self.started_at = 0.0
+        self.arrived_in = 0
+        """The scheduler's step."""
+        self.hit: Any = None
+        """The blocks that its last lookup found."""
+        self.hit_tokens = 0
         self.mismatched = False
         self._public: list[Node] = []
         self._public_version = -1

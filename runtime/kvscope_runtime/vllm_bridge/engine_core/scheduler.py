@@ -1,8 +1,8 @@
 """vLLM's own scheduler, with kvscope's cache under it.
 
-vLLM still decides what runs when. The subclass only tells the `supervisor` what happens, which leaves the
-blocks to `blocks` and the waiting for budgets to `throttle`. An exception here ends the engine, so nothing
-that a request can carry may cause one.
+vLLM still plans each step. The subclass only tells the `supervisor` what happens, which leaves the blocks to
+`blocks`, the waiting for budgets to `throttle` and the order of scopes to `turns`. An exception here ends the
+engine, so nothing that a request can carry may cause one.
 """
 
 import json
@@ -42,9 +42,10 @@ class ScopedScheduler(Scheduler):  # type: ignore[misc]
             self.kvscope.arrive(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if self.kvscope.admission.watched:
-            self.kvscope.admission.review()
-        return super().schedule(*args, **kwargs)
+        self.kvscope.before_step()
+        plan = super().schedule(*args, **kwargs)
+        self.kvscope.after_step(plan)
+        return plan
 
     def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
         outputs = super().update_from_output(*args, **kwargs)

@@ -10,14 +10,17 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from kvscope_runtime.cache.admission import Admission
 from kvscope_runtime.cache.scoped import Finding, ScopedCache
-from kvscope_runtime.contract.engine import CachePolicy, MissingHook, Outcome, features_lost
+from kvscope_runtime.contract.engine import CachePolicy, MissingHook, Outcome, QueueCause, features_lost
+from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE
 from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core import fit, free_list
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
+from kvscope_runtime.vllm_bridge.engine_core.guard import Guard
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 from kvscope_runtime.vllm_bridge.engine_core.throttle import Throttle
+from kvscope_runtime.vllm_bridge.engine_core.turns import Turns
 
 
 class Supervisor:
@@ -43,6 +46,9 @@ class Supervisor:
             [patches.roots["group"]] = manager.coordinator.single_type_managers
             managed = free_list.can_replace(pool, patches)
         self._throttles, explains = patches.fits(hooks.QUEUE), patches.fits(hooks.FINDINGS)
+        patches.fits(hooks.FAIR_TURNS)
+        if managed:
+            patches.fits(hooks.GUARANTEES)
 
         self.cache = ScopedCache(
             range(1, len(pool.blocks)),  # Block 0 is vLLM's null block.
@@ -56,7 +62,16 @@ class Supervisor:
         self.throttle = Throttle(scheduler, self.blocks, stock_add=stock_add)
         steps_per_block = scheduler.block_size // (1 + getattr(scheduler, "num_spec_tokens", 0))
         self.admission = Admission(self.throttle, clock=clock, steps_per_block=steps_per_block)
+        self._scheduler = scheduler
         self._clock = clock
+        self._turns = self._guard = None
+        if FAIR_QUEUE not in self.cache.disabled:
+            self._turns = Turns(
+                scheduler, self.cache, self.jobs, patches, busy=self.admission.busy, clock=clock
+            )
+        if BUDGETS not in self.cache.disabled:
+            self._guard = Guard(scheduler, self.cache, self.jobs, patches)
+        self._has_policy = False
         self._recomputed = int(getattr(scheduler, "use_eagle_block_drop", False))
         if explains:
             self._stock_record = patches.wrap(
@@ -72,19 +87,39 @@ class Supervisor:
                 patches.watch_overrides(hook, "scheduler")
 
     def configure(self, policy: CachePolicy) -> None:
+        self._has_policy = True
         self.blocks.configure(policy)
         for job in self.jobs.values():
             self.admission.watch(job.account)
 
     def arrive(self, request: Any) -> None:
         job = self.jobs[request.request_id] = Job(request, self.cache, caching=self._manager.enable_caching)
+        job.arrived_at = job.in_line_since = self._clock()
         if self._throttles:
+            job.arrived_in = self._scheduler.current_step
             job.worst_case = self.throttle.worst_case(request)
         self.admission.arrive(job)
+
+    def before_step(self) -> None:
+        if self.admission.watched:
+            self.admission.review()
+        if self._turns:
+            self._turns.before_step()
+        # Until then the guard stays in place, for the self-test to see it fire.
+        if self._guard and self._has_policy:
+            self._guard.before_step()
+
+    def after_step(self, plan: Any) -> None:
+        if self._turns:
+            self._turns.after_step(plan)
+        if self.admission.crowded:
+            self.admission.thin_out()
 
     def leave(self, job: Job) -> None:
         del self.jobs[job.request.request_id]
         self.admission.leave(job)
+        if self._turns:
+            self._turns.leave(job)
 
     def report(self, outputs: dict[int, Any]) -> None:
         """Attaches outcomes to first outputs, and adds an output for each refusal."""
@@ -93,13 +128,14 @@ class Supervisor:
             for output in [output for output in batch.outputs if output.request_id in unreported]:
                 job = unreported.pop(output.request_id)
                 assert job.finding is not None
-                _attach(output, job, Outcome(*job.finding, now - job.started_at, job.waited))
+                _attach(output, job, Outcome(*job.finding, now - job.started_at, *_waits(job)))
                 if not job.keeps and output.prefill_stats is not None:
                     output.prefill_stats.num_cache_creation_tokens = 0
-        for job in self.throttle.refused:
+        for job, why in self.throttle.refused:
             output = EngineCoreOutput(job.request.request_id, [], finish_reason=FinishReason.ABORT)
             unrun = Finding(job.prompt_tokens, 0, 0, "bypassed")
-            _attach(output, job, Outcome(*unrun, budget_wait_seconds=job.waited, refused=True))
+            job.started_at = now
+            _attach(output, job, Outcome(*unrun, 0.0, *_waits(job), why))
             outputs.setdefault(job.request.client_index, EngineCoreOutputs(outputs=[])).outputs.append(output)
         self.throttle.refused.clear()
 
@@ -108,7 +144,10 @@ class Supervisor:
         self._stock_record(request, num_hits)
         job = self.jobs[request.request_id]
         if job.finding is None:
+            self.admission.begin(job)
             job.started_at = self._clock()
+            if not self._throttles or self._scheduler.current_step <= job.arrived_in + 1:
+                job.arrived_at = job.started_at  # It missed no step.
             job.finding = self.cache.explain(
                 job,
                 tokens=request.prompt_token_ids or (),
@@ -119,6 +158,13 @@ class Supervisor:
             )
             if job.ticket:
                 self.unreported[request.request_id] = job
+
+
+def _waits(job: Job) -> tuple[float, float, QueueCause | None]:
+    """The last fields of its `Outcome`."""
+    queued = job.started_at - job.arrived_at
+    cause = job.held_for if 2 * job.waited > queued else "engine-full"
+    return job.waited, queued, cause if queued else None
 
 
 def _attach(output: Any, job: Job, outcome: Outcome) -> None:

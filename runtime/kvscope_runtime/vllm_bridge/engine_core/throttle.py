@@ -6,20 +6,21 @@ time, by which pods are scaled, leave it out.
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, cast
 
 from vllm.v1.request import RequestStatus
 
 from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.contract.engine import QueueRefusal
 from kvscope_runtime.vllm_bridge.engine_core.blocks import StockBlocks
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 
 
 class Throttle:
     def __init__(self, scheduler: Any, blocks: StockBlocks, *, stock_add: Callable[[Any], None]) -> None:
-        self.refused: list[Job] = []
+        self.refused: list[tuple[Job, QueueRefusal]] = []
         self._scheduler = scheduler
         self._blocks = blocks
         self._stock_add = stock_add
@@ -37,6 +38,9 @@ class Throttle:
         needed = min(self._in_blocks(request.num_tokens + request.num_output_placeholders), job.worst_case)
         return max(needed - (self._blocks.held(job) or self._shared(job)), 0)
 
+    def free_seats(self) -> int:
+        return int(self._scheduler.max_num_active_reqs - len(self._scheduler.running))
+
     def start(self, visit: Visit) -> None:
         request = cast(Job, visit).request
         if request.request_id in self._scheduler.requests:
@@ -52,10 +56,11 @@ class Throttle:
         scheduler.waiting.remove_requests([request])
         scheduler.deferred_waiting.discard(request)
 
-    def refuse(self, visit: Visit) -> None:
-        job = cast(Job, visit)
-        self.refused.append(job)
-        self._scheduler.finish_requests(job.request.request_id, RequestStatus.FINISHED_ABORTED)
+    def refuse(self, visits: Sequence[Visit], why: QueueRefusal) -> None:
+        jobs = cast(Sequence[Job], visits)
+        self.refused += [(job, why) for job in jobs]
+        names = [job.request.request_id for job in jobs]
+        self._scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
 
     def _in_blocks(self, tokens: int) -> int:
         slots: int = min(tokens + self._draft_slots, self._scheduler.max_model_len)

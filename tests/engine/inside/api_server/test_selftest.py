@@ -65,9 +65,15 @@ async def test_without_a_hook_that_isolation_needs_the_pod_refuses_to_start(
     ("name", "hook", "off"),
     [
         ("free_block_queue", "free-list", {"budgets", "publicPrefixes", "adaptiveEviction"}),
-        ("schedule", "queue", {"budgets"}),
-        ("record_prefix_cache_stats", "findings", {"explanations", "budgets", "adaptiveEviction"}),
-        ("process_outputs", "outcomes", {"explanations", "budgets"}),
+        ("schedule", "queue", {"budgets", "fairQueue"}),
+        ("waiting", "turns", {"fairQueue"}),
+        ("get_num_blocks_to_allocate", "guarantees", {"budgets"}),
+        (
+            "record_prefix_cache_stats",
+            "findings",
+            {"explanations", "budgets", "fairQueue", "adaptiveEviction"},
+        ),
+        ("process_outputs", "outcomes", {"explanations", "budgets", "fairQueue"}),
         ("model_name", "names", {"modelNames"}),
     ],
 )

@@ -72,8 +72,12 @@ def test_a_version_that_has_moved_a_hook_that_isolation_needs_is_refused(monkeyp
     ("owner", "name", "off"),
     [
         (FreeKVCacheBlockQueue, "rotate", {"budgets", "publicPrefixes", "adaptiveEviction"}),
-        (Scheduler, "_preempt_request", {"budgets"}),
-        (KVCacheManager, "record_prefix_cache_stats", {"explanations", "budgets", "adaptiveEviction"}),
+        (Scheduler, "_preempt_request", {"budgets", "fairQueue"}),
+        (
+            KVCacheManager,
+            "record_prefix_cache_stats",
+            {"explanations", "budgets", "fairQueue", "adaptiveEviction"},
+        ),
     ],
 )
 def test_a_version_that_has_moved_any_other_loses_its_features_and_still_isolates(
@@ -222,14 +226,44 @@ def test_a_guarantee_outlasts_a_flood(rig, eviction):
     assert rig.ask(A, text(1)).matched_tokens == 32
 
 
-def test_running_requests_breach_a_guarantee_and_are_counted(rig):
-    rig.configure(policy("b", budgets={"a": Budget(guaranteed=blocks(8))}))
-    rig.ask(A, text(1))
-    flood(rig, together=True, max_tokens=8)
+@pytest.mark.parametrize("guaranteed", [8, 12, 40])
+def test_a_guarantee_holds_against_concurrent_requests_of_scopes_without_a_limit(rig, guaranteed):
+    rig.configure(policy("b", "c", budgets={"a": Budget(guaranteed=blocks(guaranteed))}))
+    prompts = [text(seed) for seed in range(max(guaranteed // 9, 1))]
+    for prompt in prompts:
+        rig.ask(A, prompt)
+    ids = [
+        *flood(rig, count=32, together=True, max_tokens=40),
+        *flood(rig, stamp("c"), count=32, together=True),
+    ]
+    for _ in range(30):
+        rig.step()
+    during = rig.add(A, prompts[0])
     rig.drain()
-    outcome = rig.ask(A, text(1))
+    assert {rig.finished[request_id] for request_id in ids} == {"length"}
+    assert rig.outcomes[during].matched_tokens == 32
+    assert [rig.ask(A, prompt).matched_tokens for prompt in prompts] == [32] * len(prompts)
+    assert rig.cache_stats().scopes["a"].breached == 0
+
+
+def test_a_request_that_does_not_fit_beside_the_guarantees_runs_alone_and_the_breach_is_counted(rig):
+    rig.configure(policy("b", budgets={"a": Budget(guaranteed=blocks(56))}))
+    for seed in range(7):
+        rig.ask(A, text(seed))
+    assert rig.ask(B, text(9, 60)).reason == "cold"
+    outcome = rig.ask(A, text(0))
     assert (outcome.reason, outcome.eviction_cause) == ("evicted", "breach")
-    assert 4 * rig.cache_stats().scopes["a"].breached == outcome.evicted_tokens > 0
+    assert rig.cache_stats().scopes["a"].breached >= outcome.evicted_tokens // 4 > 0
+
+
+def test_scopes_whose_guarantees_fill_the_pool_still_run_side_by_side(rig):
+    rig.configure(policy(budgets=dict.fromkeys("ab", Budget(guaranteed=Amount(share=0.5)))))
+    flood(rig, A, count=4)
+    flood(rig, B, count=4)
+    for who in A, B:
+        flood(rig, who, count=2, together=True, first=200, max_tokens=8)
+    rig.step()
+    assert len(rig.scheduler.running) == 4
 
 
 def test_a_limit_keeps_a_concurrent_flood_off_a_guarantee_that_fills_the_rest(rig):
@@ -285,11 +319,11 @@ def test_requests_that_share_a_prompt_are_charged_for_it_once(rig):
 def test_after_max_wait_a_request_is_refused_unrun(rig):
     rig.configure(policy(budgets={"a": Budget(limit=blocks(10), max_wait=5)}))
     first = rig.add(A, text(1), max_tokens=8, ticket=77)
-    sibling, late = rig.add(A, text(2), ticket=77), rig.add(A, text(3))
+    sibling, late = rig.add(A, text(2), ticket=77, width=0), rig.add(A, text(3))
     rig.step()
     rig.now = 5
     rig.drain()
-    assert (rig.outcomes[late].refused, rig.outcomes[late].budget_wait_seconds) == (True, 5)
+    assert (rig.outcomes[late].refused, rig.outcomes[late].budget_wait_seconds) == ("max-wait", 5)
     assert rig.finished == {first: "length", sibling: "length", late: "abort"}
     assert rig.ask(A, text(3)).reason == "cold"
 

@@ -8,6 +8,7 @@ import functools
 import os
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -23,6 +24,8 @@ from tests.support.rig import Rig, sequence, stamp
 
 EXAMPLES = int(os.environ.get("KVSCOPE_FUZZ_EXAMPLES", "60"))
 BLOCK, BLOCKS = 4, 28
+STEP = {"batch_tokens": 24, "max_requests": 8}
+"""Small, so that prompts are cut into chunks and seats run out."""
 SCOPES = "abcdef"
 OPENINGS = [(7,) * 8, (7,) * 8 + (8,) * 5, (9,) * 4, ()]
 PREFIXES = [
@@ -42,7 +45,10 @@ class Leak(AssertionError):
 
 class CheckedRig(Rig):
     def __init__(self, **options):
-        super().__init__(blocks=BLOCKS, block_size=BLOCK, max_model_len=64, batch_tokens=64, **options)
+        # The longest request must fit, as vLLM itself checks at its start.
+        self.blocks = BLOCKS + 6 * ("layout" in options)
+        super().__init__(blocks=self.blocks, block_size=BLOCK, max_model_len=64, **STEP | options)
+        self.scheduler.lora_config = SimpleNamespace(max_loras=1)
         self.stamps, self.written = {}, {}
         self.attention_groups = 1 if "mamba" in options.get("layout", ()) else 2
 
@@ -84,7 +90,7 @@ class Machine(RuleBasedStateMachine):
         self.seen = seen
         self.rig = CheckedRig(**options)
         self.cache = self.rig.scheduler.kvscope.cache
-        self.managed = not self.cache.disabled
+        self.managed = "budgets" not in self.cache.disabled
         self.rules = dict.fromkeys(SCOPES, ScopeRule("0", Budget()))
         self.policy = CachePolicy(self.rules, frozenset("x"), public_share=0.3)
         self.requests = []
@@ -165,7 +171,14 @@ class Machine(RuleBasedStateMachine):
             return random.choice([None, Amount(tokens=BLOCK * random.randint(1, BLOCKS // 2))])
 
         for scope in random.sample(SCOPES, 4):
-            budget = Budget(guaranteed=amount(), limit=amount(), max_wait=random.choice([None, None, 0, 9]))
+            budget = Budget(
+                guaranteed=amount(),
+                limit=amount(),
+                max_wait=random.choice([None, None, 0, 9]),
+                weight=random.choice([1, 1, 5]),
+                max_concurrent=random.choice([None, None, 1, 3]),
+                max_queued=random.choice([None, None, None, 0, 4]),
+            )
             self.rules[scope] = replace(self.rules[scope], budget=budget)
         self.apply()
 
@@ -197,6 +210,8 @@ class Machine(RuleBasedStateMachine):
         assert idle == Counter({scope: account.idle for scope, account in accounts.items()})
         assert sum(len(run.blocks) for run in self.cache.pool.runs()) == idle.total()
         assert self.rig.pool.get_num_free_blocks() == len(self.cache.pool.empty) + idle.total()
+        covered = [max(min(each.idle, each.guaranteed - each.running), 0) for each in accounts.values()]
+        assert self.cache.pool.protected == sum(covered)
         assert len(self.cache.public.pinned()) <= 0.3 * BLOCKS
         for account in accounts.values():
             assert account.excess <= 0 or not account.idle
@@ -207,6 +222,8 @@ class Machine(RuleBasedStateMachine):
         assert rig.finished.keys() == rig.stamps.keys()
         assert not rig.scheduler.kvscope.jobs
         assert not rig.scheduler.kvscope.unreported
+        assert not (rig.scheduler.waiting or rig.scheduler.kvscope.admission.busy)
+        assert not any(each.unstarted or each.refusable for each in self.cache.accounts.values())
         assert self.cache.owner_mismatches == 0
         self.accounts_balance()
         for request in self.requests:
@@ -221,10 +238,11 @@ class Machine(RuleBasedStateMachine):
                 self.seen[outcome.reason] += 1
                 self.seen["public hit"] += outcome.public_tokens > 0
                 self.seen["private hit"] += outcome.matched_tokens > outcome.public_tokens
-                self.seen["refused"] += outcome.refused
+                self.seen[outcome.refused] += 1
+                self.seen[outcome.queued_for] += 1
                 self.seen[outcome.eviction_cause] += 1
         rig.configure(CachePolicy({}))
-        assert rig.pool.get_num_free_blocks() == BLOCKS, "a block leaked"
+        assert rig.pool.get_num_free_blocks() == rig.blocks, "a block leaked"
         assert len(rig.pool.cached_block_hash_to_block) == 0
         assert not self.cache.accounts
 
@@ -248,7 +266,8 @@ def fuzz(*, examples=EXAMPLES, shrink=True, **options):
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
 def test_no_hit_crosses_a_scope_no_block_leaks_and_every_request_ends(asynchronous):
     assert fuzz(asynchronous=asynchronous) >= {
-        *("public hit", "private hit", "preempted", "refused", "pressure", "limit"),
+        *("public hit", "private hit", "preempted", "pressure", "limit"),
+        *("max-wait", "max-queued", "max-concurrent", "engine-full"),
         *("complete", "cold", "diverged", "evicted", "rotated", "bypassed"),
     }
 

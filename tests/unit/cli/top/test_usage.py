@@ -20,6 +20,8 @@ kvscope_requests_total{{tenant="a",adapter="",reason="evicted"}} {requests}
 kvscope_reused_tokens_total{{tenant="a",adapter="",source="private"}} {requests * 50}
 kvscope_reused_tokens_total{{tenant="a",adapter="s",source="public"}} {requests * 25}
 kvscope_recomputed_tokens_total{{tenant="a",adapter="",reason="evicted"}} {requests * 25}
+kvscope_queued_seconds_total{{tenant="a",adapter="",cause="engine-full"}} {requests * 0.25}
+kvscope_scope_queued_requests{{scope="tenant/a"}} 1
 kvscope_scope_blocks{{scope="tenant/a",state="idle"}} {blocks}
 kvscope_scope_blocks{{scope="tenant/a",state="running"}} 5
 kvscope_scope_budget_blocks{{scope="tenant/a",bound="limit"}} 50
@@ -31,8 +33,9 @@ def test_traffic_adds_up_and_occupancy_is_the_fullest_pods():
     usage = usage_of("c", SHARING, scrape, since=None)
     busy, idle = usage.tenants
     assert (busy.requests, busy.prompt_tokens, busy.reused_tokens, busy.public_tokens) == (4, 400, 300, 100)
-    assert (busy.occupancy, idle.occupancy) == (Occupancy(held=800, limit=1600), Occupancy(limit=1600))
-    assert " ".join(draw(usage)[2].plain.split()) == "a own 4 75% evicted 800 - 1,600 █████░░░░░ 50%"
+    assert (busy.occupancy, idle.occupancy) == (Occupancy(800, None, 1600, 0, 2), Occupancy(limit=1600))
+    row = " ".join(draw(usage)[2].plain.split())
+    assert row == "a own 4 75% evicted 0.25s engine-full 800 - 1,600 █████░░░░░ 50%, 2 waiting"
 
 
 def test_a_window_survives_pods_that_restart_go_come_or_were_not_read():

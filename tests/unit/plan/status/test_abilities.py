@@ -1,6 +1,8 @@
 """A field counts as enforced only on pods that say that they enforce it."""
 
 from kvscope.sandbox.resources import policy
+from kvscope_runtime.contract import features
+from kvscope_runtime.contract.bundle import Budget
 
 
 def with_a_budget(sim):
@@ -39,3 +41,11 @@ def test_an_unreviewed_engine_serves_with_a_condition(sim):
     sim.reports = {"unreviewed": "vLLM 0.99.0 is newer"}
     assert sim.serve().status("CacheNamespace", "chat")["reason"] == "Serving"
     assert sim.status("CacheNamespace", "chat", "EngineUnreviewed")["message"] == "vLLM 0.99.0 is newer"
+
+
+def test_the_share_of_the_engine_reaches_pods_and_is_not_enforced_by_the_first_runtime(sim):
+    sim.reports = {"features": features.FIRST_RELEASE}
+    budget = {"weight": 3, "maxConcurrent": 2, "maxQueued": 0}
+    sim.serve("a").apply(policy("everyone", cache="chat", tenantSelector={}, budget=budget)).settle()
+    assert sim.bundles().bundle.scopes["tenant/a"].budget == Budget(weight=3, max_concurrent=2, max_queued=0)
+    assert "fairQueue" in sim.status("SharingPolicy", "everyone", "Stalled")["message"]

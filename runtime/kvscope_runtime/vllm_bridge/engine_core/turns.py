@@ -1,0 +1,232 @@
+"""Shares a full engine between scopes.
+
+The order of the queue is not enough, since what is running can last for minutes. So a scope whose turn it is
+can also take a seat, blocks or an adapter's slot from one that has far more, and can overtake a long prefill.
+Nothing here runs while only one scope has requests.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, cast
+
+from kvscope_runtime.cache import shares
+from kvscope_runtime.cache.accounts import Account
+from kvscope_runtime.cache.scoped import ScopedCache
+from kvscope_runtime.vllm_bridge.compat.hooks import FAIR_TURNS
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
+from kvscope_runtime.vllm_bridge.engine_core.job import Job
+from kvscope_runtime.vllm_bridge.engine_core.waiting import Waiting
+
+PATIENCE = 1.0
+"""For how many seconds a scope waits for room to come free, since a suspended request may lose its blocks."""
+ADAPTER_PATIENCE = 5.0
+"""Longer, since all of an adapter's requests are suspended together."""
+LARGE_PART = 4
+"""A scope that has nothing running does not wait for one that holds more than a part in so many."""
+
+
+class Turns:
+    def __init__(
+        self,
+        scheduler: Any,
+        cache: ScopedCache,
+        jobs: dict[str, Job],
+        patches: Patches,
+        *,
+        busy: Collection[Account],
+        clock: Callable[[], float],
+    ) -> None:
+        self._scheduler = scheduler
+        self._manager = scheduler.kv_cache_manager
+        self._cache = cache
+        self._jobs = jobs
+        self._busy = busy
+        self._clock = clock
+        self._queue = shares.FairQueue()
+        self._waiting = Waiting(self._queue, jobs, step_tokens=scheduler.max_num_scheduled_tokens)
+        self._blocked: tuple[Job, float] | None = None
+        """The request whose turn it is, and since when there has been no room for it."""
+        self._overtook: Job | None = None
+        patches.put(FAIR_TURNS, scheduler, "waiting", self._waiting)()  # Its methods prove that it is used.
+        for name in ("add_request", "peek_request", "pop_request"):
+            patches.wrap(FAIR_TURNS, self._waiting, name)
+
+    def before_step(self) -> None:
+        if len(self._busy) < 2:
+            return
+        scheduler = self._scheduler
+        head = self._head() if self._queue.length else None
+        if head is not None and not self._make_room(head):
+            head = None
+        if scheduler._inflight_prefills:
+            self._share_prefill(head)
+        if self._usable_blocks() < len(scheduler.running):
+            self._line_up_victim()
+
+    def after_step(self, plan: Any) -> None:
+        jobs, computed, rivals = self._jobs, cast(Iterable[tuple[Account, int]], ()), set[Account]()
+        if len(self._busy) > 1:
+            computed = ((jobs[name].account, tokens) for name, tokens in plan.num_scheduled_tokens.items())
+            if self._queue.length or len(self._scheduler._inflight_prefills) > 1:
+                rivals = {jobs[request.request_id].account for request in self._scheduler._inflight_prefills}
+        self._queue.settle(computed, rivals=rivals)
+
+    def leave(self, job: Job) -> None:
+        """vLLM may take a request that has ended out of its queue only later."""
+        self._queue.discard(job)
+
+    def _head(self) -> Job | None:
+        """vLLM passes over a request that waits for its grammar or for its adapter's slot."""
+        users: dict[int, list[Any]] | None = None
+        for job in cast(Iterable[Job], self._queue.ranked()):
+            structured = job.request.structured_output_request
+            if structured is not None and structured.grammar is None:
+                continue
+            if job.request.lora_request is None or self._scheduler.lora_config is None:
+                return job
+            users = users or self._adapter_users()
+            if self._gets_adapter_slot(job, users):
+                return job
+        return None
+
+    def _make_room(self, job: Job) -> bool:
+        """Returns whether there is room for it now, as far as can be told."""
+        scheduler, account, size = self._scheduler, job.account, self._cache.block_size
+        lacks_seat = len(scheduler.running) >= scheduler.max_num_active_reqs
+        lacks_blocks = self._waiting.offered is job and self._blocks_short(job) > 0
+        if not (lacks_seat or lacks_blocks):
+            return True
+        if self._blocked is None or self._blocked[0] is not job:
+            self._blocked = (job, self._clock())
+        is_overdue = self._clock() - self._blocked[1] >= PATIENCE
+
+        if lacks_seat:
+            seats = self._holdings(lambda request: 1)
+            for _ in range(len(self._queue.lines[account]) if is_overdue else 1):
+                if not self._suspend_for(account, 1, seats, is_overdue=is_overdue):
+                    break
+                seats[account] = seats.get(account, 0) + 1
+                seats[shares.richest(seats)] -= 1
+            return bool(len(scheduler.running) < scheduler.max_num_active_reqs)
+        while (short := self._blocks_short(job)) > 0:
+            tokens = self._unguaranteed_tokens()
+            tokens.setdefault(account, -account.guaranteed * size)
+            wanted = max(job.request.num_tokens, short * size)
+            if not self._suspend_for(account, wanted, tokens, is_overdue=is_overdue):
+                return False
+        return True
+
+    def _suspend_for(
+        self, account: Account, wanted: int, held: dict[Account, int], *, is_overdue: bool
+    ) -> bool:
+        rich = shares.debtor(account, wanted, held)
+        if rich is None:
+            return False
+        is_large = LARGE_PART * held[rich] > sum(max(amount, 0) for amount in held.values())
+        if not (is_overdue or (held.get(account, 0) <= 0 and is_large)):
+            return False
+        self._suspend([self._newest_of(rich)])
+        return True
+
+    def _adapter_users(self) -> dict[int, list[Any]]:
+        users: dict[int, list[Any]] = {}
+        for request in self._scheduler.running:
+            if request.lora_request is not None:
+                users.setdefault(request.lora_request.lora_int_id, []).append(request)
+        return users
+
+    def _gets_adapter_slot(self, job: Job, users: dict[int, list[Any]]) -> bool:
+        if (
+            job.request.lora_request.lora_int_id in users
+            or len(users) < self._scheduler.lora_config.max_loras
+        ):
+            return True
+        if self._clock() - job.in_line_since < ADAPTER_PATIENCE:
+            return False
+        own = self._queue.standing(job.account)
+        ahead = [
+            requests
+            for requests in users.values()
+            if all(self._queue.standing(self._jobs[each.request_id].account) > own for each in requests)
+        ]
+        self._suspend(min(ahead, key=len, default=[]))
+        return bool(ahead)
+
+    def _share_prefill(self, head: Job | None) -> None:
+        """vLLM gives a step's tokens to the oldest prefill. Here one that is short, or owed, goes first."""
+        scheduler, queue = self._scheduler, self._queue
+        if head is None and len(scheduler._inflight_prefills) < 2:
+            return
+        prefills = [self._jobs[each.request_id] for each in scheduler.running if each.is_prefill_chunk]
+        left = {job: job.request.num_tokens - job.request.num_computed_tokens for job in prefills}
+        # Not twice in a row, or one that vLLM cannot start would stop the others for good.
+        if (
+            head is not None
+            and head is not self._overtook
+            and any(j.account is not head.account for j in left)
+        ):
+            if head.hit is None:
+                self._manager.get_computed_blocks(head.request)
+            # A prefill that has lost its blocks once is overtaken only into blocks that it will not need.
+            promised = sum(tokens for job, tokens in left.items() if job.request.num_preemptions)
+            if not promised or self._blocks_short(head) * self._cache.block_size + promised <= 0:
+                left[head] = head.request.num_tokens - head.hit_tokens
+        self._overtook = None
+        room = scheduler.max_num_scheduled_tokens - len(scheduler.running) + len(prefills)
+        if not prefills or sum(left.values()) <= room:
+            return
+        first = prefills[0]
+        for job, tokens in left.items():
+            owed = (queue.standing(first.account) - queue.standing(job.account)) * job.account.weight
+            if job.account is not first.account and owed >= (0 if tokens <= room else tokens):
+                first = job
+        paused = prefills if first is head else prefills[: prefills.index(first)]
+        paused = [job for job in paused if job.account is not first.account]
+        for job in paused:
+            job.request.next_decode_eligible_step = max(
+                job.request.next_decode_eligible_step, scheduler.current_step + 2
+            )
+        if paused:
+            queue.rest({job.account for job in paused})
+            self._overtook = first
+
+    def _line_up_victim(self) -> None:
+        """When blocks run out, vLLM suspends the last that is running, which may be a quiet scope's only."""
+        running = self._scheduler.running
+        if running:
+            victim = self._newest_of(shares.richest(self._unguaranteed_tokens()))
+            running.remove(victim)
+            running.append(victim)
+
+    def _holdings(self, size: Callable[[Any], int]) -> dict[Account, int]:
+        held: dict[Account, int] = {}
+        for request in self._scheduler.running:
+            account = self._jobs[request.request_id].account
+            held[account] = held.get(account, 0) + size(request)
+        return held
+
+    def _unguaranteed_tokens(self) -> dict[Account, int]:
+        held = self._holdings(lambda request: request.num_computed_tokens)
+        return {account: held[account] - account.guaranteed * self._cache.block_size for account in held}
+
+    def _newest_of(self, account: Account) -> Any:
+        running = reversed(self._scheduler.running)
+        return next(request for request in running if self._jobs[request.request_id].account is account)
+
+    def _usable_blocks(self) -> int:
+        return int(self._manager.block_pool.get_num_free_blocks() - self._cache.pool.protected)
+
+    def _blocks_short(self, job: Job) -> int:
+        """At most: a hybrid layout's other groups may need fewer blocks than the first."""
+        groups = job.hit.blocks if job.hit else self._manager.empty_kv_cache_blocks.blocks
+        hit = [block for group in groups for block in group]
+        idle = sum(not block.ref_cnt for block in hit)
+        blocks = -(-job.request.num_tokens // self._cache.block_size) * len(groups) - len(hit) + idle
+        reserved = self._cache.pool.reserved(job.account, blocks=blocks, hits=idle)
+        return int(blocks + reserved - self._manager.block_pool.get_num_free_blocks())
+
+    def _suspend(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._jobs[request.request_id].in_line_since = self._clock()
+            self._scheduler.running.remove(request)
+            self._scheduler._preempt_request(request, time.monotonic())
