@@ -58,7 +58,7 @@ class Turns:
         head = self._head() if self._queue.length else None
         if head is not None and not self._make_room(head):
             head = None
-        if scheduler._inflight_prefills:
+        if scheduler._inflight_prefills and scheduler.running:
             self._share_prefill(head)
         if self._usable_blocks() < len(scheduler.running):
             self._line_up_victim()
@@ -155,9 +155,12 @@ class Turns:
     def _share_prefill(self, head: Job | None) -> None:
         """vLLM gives a step's tokens to the oldest prefill. Here one that is short, or owed, goes first."""
         scheduler, queue = self._scheduler, self._queue
-        if head is None and len(scheduler._inflight_prefills) < 2:
+        running, unfinished = scheduler.running, scheduler._inflight_prefills
+        if head is None and len(unfinished) == 1 and running[-1] in unfinished:
             return
-        prefills = [self._jobs[each.request_id] for each in scheduler.running if each.is_prefill_chunk]
+        # Behind a prefill that it has overtaken, a request would get no tokens to answer with.
+        running.sort(key=unfinished.__contains__)
+        prefills = [self._jobs[request.request_id] for request in running[-len(unfinished) :]]
         left = {job: job.request.num_tokens - job.request.num_computed_tokens for job in prefills}
         # Not twice in a row, or one that vLLM cannot start would stop the others for good.
         if (
@@ -172,8 +175,8 @@ class Turns:
             if not promised or self._blocks_short(head) * self._cache.block_size + promised <= 0:
                 left[head] = head.request.num_tokens - head.hit_tokens
         self._overtook = None
-        room = scheduler.max_num_scheduled_tokens - len(scheduler.running) + len(prefills)
-        if not prefills or sum(left.values()) <= room:
+        room = scheduler.max_num_scheduled_tokens - len(running) + len(prefills)
+        if sum(left.values()) <= room:
             return
         first = prefills[0]
         for job, tokens in left.items():

@@ -85,13 +85,15 @@ def test_a_short_prompt_overtakes_a_long_prefill_which_still_ends(build):
     long = rig.add(B, text(500))
     run(rig, 2)
     assert steps_to_first_token(rig, A, text(9)) <= 3
-    assert long not in rig.finished
+    answer = rig.add(A, text(9), max_tokens=8)
+    run(rig, 12)
+    assert (answer in rig.finished, long in rig.finished) == (True, False)
     saturate(rig, {"a": (lambda: text(9), 1)}, steps=100)
     assert rig.finished[long] == "length"
 
 
 def test_a_prompt_that_needs_the_whole_pool_ends_under_a_stream_of_short_ones(build):
-    rig = build(batch_tokens=16, blocks=128, max_requests=64)
+    rig = build(batch_tokens=16, blocks=128)
     long = rig.add(B, text(500))
     saturate(rig, {"a": (lambda: text(9), 20)}, steps=600)
     assert rig.finished[long] == "length"
