@@ -223,9 +223,16 @@ spec:
                 properties:
                   matchLabels:
                     description: Labels that a Tenant must carry.
+                    maxProperties: 1024
+                    nullable: true
                     type: object
                     additionalProperties:
+                      nullable: true
                       type: string
+                    x-kubernetes-validations:
+                    - rule: self.all(k, type(self[k]) != null_type)
+                      message: an entry is null, as an unset template value renders; give it a value, or leave it
+                        out
                   matchExpressions:
                     description: Requirements that a Tenant's labels must all meet.
                     items:
@@ -247,18 +254,32 @@ spec:
                           description: Required for In and NotIn; refused otherwise.
                           items:
                             type: string
+                          nullable: true
                           type: array
                       required:
                       - key
                       - operator
                       type: object
                       x-kubernetes-validations:
+                      - rule: has(self.values) || !dyn(self).exists(k, k == 'values')
+                        message: values is null, as an unset template value renders; give it a value, or leave it
+                          out
                       - message: In and NotIn need values; Exists and DoesNotExist take none
                         rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                     maxItems: 32
+                    nullable: true
                     type: array
                 type: object
+                x-kubernetes-map-type: atomic
                 description: The Tenants that may call it; every admitted one by default.
+                nullable: true
+                x-kubernetes-validations:
+                - rule: has(self.matchLabels) || !dyn(self).exists(k, k == 'matchLabels')
+                  message: matchLabels is null, as an unset template value renders; give it a value, or leave it
+                    out
+                - rule: has(self.matchExpressions) || !dyn(self).exists(k, k == 'matchExpressions')
+                  message: matchExpressions is null, as an unset template value renders; give it a value, or leave
+                    it out
               baseDigest:
                 maxLength: 71
                 type: string
@@ -285,6 +306,15 @@ spec:
             - source
             type: object
             description: What to resolve, and who may call it.
+            x-kubernetes-validations:
+            - rule: has(self.tenantSelector) || !dyn(self).exists(k, k == 'tenantSelector')
+              message: tenantSelector is null, as an unset template value renders; give it a value, or leave it
+                out
+            - message: 'this update leaves tenantSelector.matchLabels empty, as a null value does; give the label
+                its value, or leave matchLabels out (tenantSelector: {} selects every Tenant)'
+              rule: '!(has(self.tenantSelector) && has(self.tenantSelector.matchLabels) && size(self.tenantSelector.matchLabels)
+                == 0) || (has(oldSelf.tenantSelector) && has(oldSelf.tenantSelector.matchLabels) && size(oldSelf.tenantSelector.matchLabels)
+                == 0)'
           status:
             properties:
               observedGeneration:

@@ -596,9 +596,16 @@ spec:
                       properties:
                         matchLabels:
                           description: Labels that a Tenant must carry.
+                          maxProperties: 1024
+                          nullable: true
                           type: object
                           additionalProperties:
+                            nullable: true
                             type: string
+                          x-kubernetes-validations:
+                          - rule: self.all(k, type(self[k]) != null_type)
+                            message: an entry is null, as an unset template value renders; give it a value, or leave
+                              it out
                         matchExpressions:
                           description: Requirements that a Tenant's labels must all meet.
                           items:
@@ -620,19 +627,32 @@ spec:
                                 description: Required for In and NotIn; refused otherwise.
                                 items:
                                   type: string
+                                nullable: true
                                 type: array
                             required:
                             - key
                             - operator
                             type: object
                             x-kubernetes-validations:
+                            - rule: has(self.values) || !dyn(self).exists(k, k == 'values')
+                              message: values is null, as an unset template value renders; give it a value, or leave
+                                it out
                             - message: In and NotIn need values; Exists and DoesNotExist take none
                               rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
                                 > 0)
                           maxItems: 32
+                          nullable: true
                           type: array
                       type: object
+                      x-kubernetes-map-type: atomic
                       description: The Tenants for which it may speak; `{}` selects all.
+                      x-kubernetes-validations:
+                      - rule: has(self.matchLabels) || !dyn(self).exists(k, k == 'matchLabels')
+                        message: matchLabels is null, as an unset template value renders; give it a value, or leave
+                          it out
+                      - rule: has(self.matchExpressions) || !dyn(self).exists(k, k == 'matchExpressions')
+                        message: matchExpressions is null, as an unset template value renders; give it a value,
+                          or leave it out
                   required:
                   - tenantHeader
                   - tenantSelector
@@ -643,6 +663,12 @@ spec:
                       > 0) || (has(self.oidc) && size(self.oidc) > 0)
                 maxItems: 8
                 type: array
+                x-kubernetes-validations:
+                - message: 'this update leaves tenantSelector.matchLabels empty, as a null value does; give the
+                    label its value, or leave matchLabels out (tenantSelector: {} selects every Tenant)'
+                  rule: '!self.exists(each, has(each.tenantSelector) && has(each.tenantSelector.matchLabels) &&
+                    size(each.tenantSelector.matchLabels) == 0) || oldSelf.exists(each, has(each.tenantSelector)
+                    && has(each.tenantSelector.matchLabels) && size(each.tenantSelector.matchLabels) == 0)'
               replicas:
                 description: The number of pods.
                 maximum: 10000

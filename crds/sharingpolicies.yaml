@@ -86,9 +86,16 @@ spec:
                 properties:
                   matchLabels:
                     description: Labels that a Tenant must carry.
+                    maxProperties: 1024
+                    nullable: true
                     type: object
                     additionalProperties:
+                      nullable: true
                       type: string
+                    x-kubernetes-validations:
+                    - rule: self.all(k, type(self[k]) != null_type)
+                      message: an entry is null, as an unset template value renders; give it a value, or leave it
+                        out
                   matchExpressions:
                     description: Requirements that a Tenant's labels must all meet.
                     items:
@@ -110,18 +117,32 @@ spec:
                           description: Required for In and NotIn; refused otherwise.
                           items:
                             type: string
+                          nullable: true
                           type: array
                       required:
                       - key
                       - operator
                       type: object
                       x-kubernetes-validations:
+                      - rule: has(self.values) || !dyn(self).exists(k, k == 'values')
+                        message: values is null, as an unset template value renders; give it a value, or leave it
+                          out
                       - message: In and NotIn need values; Exists and DoesNotExist take none
                         rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                     maxItems: 32
+                    nullable: true
                     type: array
                 type: object
+                x-kubernetes-map-type: atomic
                 description: Tenants by label; `{}` selects all.
+                nullable: true
+                x-kubernetes-validations:
+                - rule: has(self.matchLabels) || !dyn(self).exists(k, k == 'matchLabels')
+                  message: matchLabels is null, as an unset template value renders; give it a value, or leave it
+                    out
+                - rule: has(self.matchExpressions) || !dyn(self).exists(k, k == 'matchExpressions')
+                  message: matchExpressions is null, as an unset template value renders; give it a value, or leave
+                    it out
               scope:
                 description: 'Who reuses whose state: each Tenant alone, the Group together, each Principal alone,
                   or None.'
@@ -208,8 +229,16 @@ spec:
             type: object
             description: Who is admitted, and on what terms.
             x-kubernetes-validations:
+            - rule: has(self.tenantSelector) || !dyn(self).exists(k, k == 'tenantSelector')
+              message: tenantSelector is null, as an unset template value renders; give it a value, or leave it
+                out
             - message: 'set tenants or tenantSelector; tenantSelector: {} selects every Tenant'
               rule: has(self.tenantSelector) || (has(self.tenants) && size(self.tenants) > 0)
+            - message: 'this update leaves tenantSelector.matchLabels empty, as a null value does; give the label
+                its value, or leave matchLabels out (tenantSelector: {} selects every Tenant)'
+              rule: '!(has(self.tenantSelector) && has(self.tenantSelector.matchLabels) && size(self.tenantSelector.matchLabels)
+                == 0) || (has(oldSelf.tenantSelector) && has(oldSelf.tenantSelector.matchLabels) && size(oldSelf.tenantSelector.matchLabels)
+                == 0)'
           status:
             properties:
               observedGeneration:

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from kvscope.api import names
+from kvscope.api.admission import admission_policy
 from kvscope.api.crds import crds
 from kvscope.api.kinds import KINDS
 from kvscope.sandbox.installs import conda_programs
@@ -48,7 +49,7 @@ def render(values: Mapping[str, Any], *, namespace: str = NAMESPACE) -> list[dic
 def generated_files() -> Iterator[tuple[Path, str]]:
     """In order: each may need those before it to be on disk."""
     kept = [crd | {"metadata": crd["metadata"] | {"annotations": dict(_KEEP)}} for crd in crds()]
-    yield CHART / "files" / "crds.yaml", _documents(kept)
+    yield CHART / "files" / "crds.yaml", _documents([*kept, *admission_policy()])
     yield CHART / "files" / "dashboard.json", _json(dashboard())
 
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}

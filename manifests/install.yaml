@@ -858,9 +858,16 @@ spec:
                 properties:
                   matchLabels:
                     description: Labels that a Tenant must carry.
+                    maxProperties: 1024
+                    nullable: true
                     type: object
                     additionalProperties:
+                      nullable: true
                       type: string
+                    x-kubernetes-validations:
+                    - rule: self.all(k, type(self[k]) != null_type)
+                      message: an entry is null, as an unset template value renders; give it a value, or leave it
+                        out
                   matchExpressions:
                     description: Requirements that a Tenant's labels must all meet.
                     items:
@@ -882,18 +889,32 @@ spec:
                           description: Required for In and NotIn; refused otherwise.
                           items:
                             type: string
+                          nullable: true
                           type: array
                       required:
                       - key
                       - operator
                       type: object
                       x-kubernetes-validations:
+                      - rule: has(self.values) || !dyn(self).exists(k, k == 'values')
+                        message: values is null, as an unset template value renders; give it a value, or leave it
+                          out
                       - message: In and NotIn need values; Exists and DoesNotExist take none
                         rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                     maxItems: 32
+                    nullable: true
                     type: array
                 type: object
+                x-kubernetes-map-type: atomic
                 description: The Tenants that may call it; every admitted one by default.
+                nullable: true
+                x-kubernetes-validations:
+                - rule: has(self.matchLabels) || !dyn(self).exists(k, k == 'matchLabels')
+                  message: matchLabels is null, as an unset template value renders; give it a value, or leave it
+                    out
+                - rule: has(self.matchExpressions) || !dyn(self).exists(k, k == 'matchExpressions')
+                  message: matchExpressions is null, as an unset template value renders; give it a value, or leave
+                    it out
               baseDigest:
                 maxLength: 71
                 type: string
@@ -920,6 +941,15 @@ spec:
             - source
             type: object
             description: What to resolve, and who may call it.
+            x-kubernetes-validations:
+            - rule: has(self.tenantSelector) || !dyn(self).exists(k, k == 'tenantSelector')
+              message: tenantSelector is null, as an unset template value renders; give it a value, or leave it
+                out
+            - message: 'this update leaves tenantSelector.matchLabels empty, as a null value does; give the label
+                its value, or leave matchLabels out (tenantSelector: {} selects every Tenant)'
+              rule: '!(has(self.tenantSelector) && has(self.tenantSelector.matchLabels) && size(self.tenantSelector.matchLabels)
+                == 0) || (has(oldSelf.tenantSelector) && has(oldSelf.tenantSelector.matchLabels) && size(oldSelf.tenantSelector.matchLabels)
+                == 0)'
           status:
             properties:
               observedGeneration:
@@ -1428,9 +1458,16 @@ spec:
                 properties:
                   matchLabels:
                     description: Labels that a Tenant must carry.
+                    maxProperties: 1024
+                    nullable: true
                     type: object
                     additionalProperties:
+                      nullable: true
                       type: string
+                    x-kubernetes-validations:
+                    - rule: self.all(k, type(self[k]) != null_type)
+                      message: an entry is null, as an unset template value renders; give it a value, or leave it
+                        out
                   matchExpressions:
                     description: Requirements that a Tenant's labels must all meet.
                     items:
@@ -1452,18 +1489,32 @@ spec:
                           description: Required for In and NotIn; refused otherwise.
                           items:
                             type: string
+                          nullable: true
                           type: array
                       required:
                       - key
                       - operator
                       type: object
                       x-kubernetes-validations:
+                      - rule: has(self.values) || !dyn(self).exists(k, k == 'values')
+                        message: values is null, as an unset template value renders; give it a value, or leave it
+                          out
                       - message: In and NotIn need values; Exists and DoesNotExist take none
                         rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                     maxItems: 32
+                    nullable: true
                     type: array
                 type: object
+                x-kubernetes-map-type: atomic
                 description: Tenants by label; `{}` selects all.
+                nullable: true
+                x-kubernetes-validations:
+                - rule: has(self.matchLabels) || !dyn(self).exists(k, k == 'matchLabels')
+                  message: matchLabels is null, as an unset template value renders; give it a value, or leave it
+                    out
+                - rule: has(self.matchExpressions) || !dyn(self).exists(k, k == 'matchExpressions')
+                  message: matchExpressions is null, as an unset template value renders; give it a value, or leave
+                    it out
               scope:
                 description: 'Who reuses whose state: each Tenant alone, the Group together, each Principal alone,
                   or None.'
@@ -1550,8 +1601,16 @@ spec:
             type: object
             description: Who is admitted, and on what terms.
             x-kubernetes-validations:
+            - rule: has(self.tenantSelector) || !dyn(self).exists(k, k == 'tenantSelector')
+              message: tenantSelector is null, as an unset template value renders; give it a value, or leave it
+                out
             - message: 'set tenants or tenantSelector; tenantSelector: {} selects every Tenant'
               rule: has(self.tenantSelector) || (has(self.tenants) && size(self.tenants) > 0)
+            - message: 'this update leaves tenantSelector.matchLabels empty, as a null value does; give the label
+                its value, or leave matchLabels out (tenantSelector: {} selects every Tenant)'
+              rule: '!(has(self.tenantSelector) && has(self.tenantSelector.matchLabels) && size(self.tenantSelector.matchLabels)
+                == 0) || (has(oldSelf.tenantSelector) && has(oldSelf.tenantSelector.matchLabels) && size(oldSelf.tenantSelector.matchLabels)
+                == 0)'
           status:
             properties:
               observedGeneration:
@@ -2249,9 +2308,16 @@ spec:
                       properties:
                         matchLabels:
                           description: Labels that a Tenant must carry.
+                          maxProperties: 1024
+                          nullable: true
                           type: object
                           additionalProperties:
+                            nullable: true
                             type: string
+                          x-kubernetes-validations:
+                          - rule: self.all(k, type(self[k]) != null_type)
+                            message: an entry is null, as an unset template value renders; give it a value, or leave
+                              it out
                         matchExpressions:
                           description: Requirements that a Tenant's labels must all meet.
                           items:
@@ -2273,19 +2339,32 @@ spec:
                                 description: Required for In and NotIn; refused otherwise.
                                 items:
                                   type: string
+                                nullable: true
                                 type: array
                             required:
                             - key
                             - operator
                             type: object
                             x-kubernetes-validations:
+                            - rule: has(self.values) || !dyn(self).exists(k, k == 'values')
+                              message: values is null, as an unset template value renders; give it a value, or leave
+                                it out
                             - message: In and NotIn need values; Exists and DoesNotExist take none
                               rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values)
                                 > 0)
                           maxItems: 32
+                          nullable: true
                           type: array
                       type: object
+                      x-kubernetes-map-type: atomic
                       description: The Tenants for which it may speak; `{}` selects all.
+                      x-kubernetes-validations:
+                      - rule: has(self.matchLabels) || !dyn(self).exists(k, k == 'matchLabels')
+                        message: matchLabels is null, as an unset template value renders; give it a value, or leave
+                          it out
+                      - rule: has(self.matchExpressions) || !dyn(self).exists(k, k == 'matchExpressions')
+                        message: matchExpressions is null, as an unset template value renders; give it a value,
+                          or leave it out
                   required:
                   - tenantHeader
                   - tenantSelector
@@ -2296,6 +2375,12 @@ spec:
                       > 0) || (has(self.oidc) && size(self.oidc) > 0)
                 maxItems: 8
                 type: array
+                x-kubernetes-validations:
+                - message: 'this update leaves tenantSelector.matchLabels empty, as a null value does; give the
+                    label its value, or leave matchLabels out (tenantSelector: {} selects every Tenant)'
+                  rule: '!self.exists(each, has(each.tenantSelector) && has(each.tenantSelector.matchLabels) &&
+                    size(each.tenantSelector.matchLabels) == 0) || oldSelf.exists(each, has(each.tenantSelector)
+                    && has(each.tenantSelector.matchLabels) && size(each.tenantSelector.matchLabels) == 0)'
               replicas:
                 description: The number of pods.
                 maximum: 10000
@@ -3119,3 +3204,46 @@ spec:
       - name: tmp
         emptyDir:
           sizeLimit: 256Mi
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: selectors.kvscope.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - kvscope.dev
+      apiVersions:
+      - v1alpha1
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - adapters
+      - cachenamespaces
+      - sharingpolicies
+      scope: Namespaced
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+  matchConditions:
+  - name: applied
+    expression: oldObject == null || oldObject.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+      != object.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')
+  validations:
+  - expression: '!object.metadata.?annotations[?''kubectl.kubernetes.io/last-applied-configuration''].orValue('''').matches(request.kind.kind
+      == ''CacheNamespace'' ? r''"tenantHeader":"[^"]*","tenantSelector":(\{("([^"\\]|\\.)*"|[^"{}]|\{("([^"\\]|\\.)*"|[^"{}])*\})*(\{("([^"\\]|\\.)*"|[^"{}])*)?)?null''
+      : r''"tenantSelector":(\{("([^"\\]|\\.)*"|[^"{}]|\{("([^"\\]|\\.)*"|[^"{}])*\})*(\{("([^"\\]|\\.)*"|[^"{}])*)?)?null'')'
+    message: the applied file has a null in a tenantSelector, as an unset template value renders; give it a value,
+      or leave it out (kvscope validate names the line)
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: selectors.kvscope.dev
+spec:
+  policyName: selectors.kvscope.dev
+  validationActions:
+  - Deny

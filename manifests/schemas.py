@@ -24,7 +24,9 @@ def schemas() -> dict[str, Schema]:
 
 def _strict(node: Schema) -> Schema:
     """Refuses the unknown fields that the API server would drop."""
-    strict: dict[str, Any] = {key: value for key, value in node.items() if not key.startswith("x-kubernetes")}
+    strict: dict[str, Any] = {
+        key: value for key, value in node.items() if not key.startswith(("x-kubernetes", "nullable"))
+    }
     if node.get("x-kubernetes-int-or-string"):
         strict["type"] = ["integer", "string"]
     for key in node.keys() & {"items", "additionalProperties"}:

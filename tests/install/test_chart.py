@@ -53,7 +53,10 @@ def test_crds_are_stored_as_they_are_written(release):
         crd["metadata"]["name"]: crd["spec"]["versions"] for crd in release.kubectl.get("crds")["items"]
     }
     for crd in yaml.load_all((CHART / "files" / "crds.yaml").read_text(), yaml.CSafeLoader):
-        assert stored[crd["metadata"]["name"]] == crd["spec"]["versions"]
+        if crd["kind"] == "CustomResourceDefinition":
+            assert stored[crd["metadata"]["name"]] == crd["spec"]["versions"]
+        else:
+            assert release.kubectl.get(crd["kind"], crd["metadata"]["name"])["spec"] == crd["spec"]
 
 
 def test_an_overlay_sets_both_images_and_the_namespace(release, tmp_path):

@@ -1,9 +1,12 @@
 """The Adapter kind."""
 
+from typing import Annotated
+
 from pydantic import Field
 
-from kvscope.api.base import ApiModel, Digest, Period, ServedName
-from kvscope.api.common import Column, Enforcement, Reference, Resource, Selector, Status
+from kvscope.api.base import ApiModel, Digest, NotNull, Period, ServedName
+from kvscope.api.common import Column, Enforcement, Reference, Resource, Status
+from kvscope.api.selector import Selector, keeps_labels
 from kvscope.api.source import Pin, Source
 
 
@@ -14,7 +17,7 @@ class AdapterSpec(ApiModel):
     """Where `adapter_config.json` and `adapter_model.safetensors` are."""
     served_names: tuple[ServedName, ...] = Field((), max_length=16)
     """The names that callers give as `model`; the Adapter's name by default."""
-    tenant_selector: Selector | None = None
+    tenant_selector: Annotated[Selector | None, NotNull] = None
     """The Tenants that may call it; every admitted one by default."""
     base_digest: Digest | None = None
     """Serve it only on the Model with this `status.resolved.digest`."""
@@ -45,7 +48,7 @@ class Adapter(Resource):
         Column("Source", ".spec.source.uri", wide=True),
     )
 
-    spec: AdapterSpec
+    spec: Annotated[AdapterSpec, keeps_labels()]
     """What to resolve, and who may call it."""
     status: AdapterStatus = AdapterStatus()
     """What it was resolved to, and where it is loaded."""

@@ -57,6 +57,11 @@ class Rule:
         return result
 
 
+NotNull = Field(json_schema_extra={"nullable": True})
+"""Refuses a null, which the API server would drop unless the schema calls it nullable; see `crds.py`."""
+IS_NULL = "is null, as an unset template value renders; give it a value, or leave it out"
+
+
 def matching(pattern: str, message: str) -> Rule:
     """A pattern with a message for people."""
     return Rule(f"self.matches(r'^({pattern})$')", lambda value: re.fullmatch(pattern, value), message)

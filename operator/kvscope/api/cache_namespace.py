@@ -18,9 +18,10 @@ from kvscope.api.base import (
     matching,
 )
 from kvscope.api.cache_namespace_status import CacheNamespaceStatus
-from kvscope.api.common import Column, KeyReference, ProxyVariable, Reference, Resource, Selector
+from kvscope.api.common import Column, KeyReference, ProxyVariable, Reference, Resource
 from kvscope.api.engine import Engine, EngineSpec, Image
 from kvscope.api.pod_template import ChildMetadata, PodTemplate, Resources
+from kvscope.api.selector import Selector, keeps_labels
 from kvscope.api.tenant import Credentials
 from kvscope_runtime.contract.bundle import Eviction
 
@@ -172,7 +173,9 @@ class CacheNamespaceSpec(ApiModel):
         tuple[Annotated[PublicPrefix, _ONE_SYSTEM, _ONE_TOOL_LIST], ...], Field(max_length=32), _NAMED_ONCE
     ] = ()
     """Beginnings of prompts that are no secret, computed once for all callers; 256 KiB in all."""
-    gateways: tuple[Annotated[Gateway, _PROVES_ITSELF], ...] = Field((), max_length=8)
+    gateways: Annotated[
+        tuple[Annotated[Gateway, _PROVES_ITSELF], ...], Field(max_length=8), keeps_labels(in_list=True)
+    ] = ()
     """Proxies that are trusted to name the Tenant."""
     replicas: int = Field(1, ge=0, le=10000)
     """The number of pods."""

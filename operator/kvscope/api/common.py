@@ -1,9 +1,6 @@
 """References, selectors, status conventions and the base of the five kinds."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
-
-from pydantic import Field
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from kvscope.api import names
 from kvscope.api.base import ApiModel, Free, Name, Rule, Text
@@ -26,39 +23,6 @@ class ProxyVariable(ApiModel):
     """Its value."""
     value_from: Free | None = None
     """As in a container."""
-
-
-class Requirement(ApiModel):
-    key: Text
-    """The label's name."""
-    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
-    """How the label relates to `values`."""
-    values: tuple[str, ...] = ()
-    """Required for In and NotIn; refused otherwise."""
-
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        if self.operator in ("Exists", "DoesNotExist"):
-            return (self.key in labels) == (self.operator == "Exists")
-        return (labels.get(self.key) in self.values) == (self.operator == "In")
-
-
-_VALUES_FIT = Rule(
-    "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
-    lambda r: (r.operator in ("In", "NotIn")) == bool(r.values),
-    "In and NotIn need values; Exists and DoesNotExist take none",
-)
-
-
-class Selector(ApiModel):
-    match_labels: dict[str, str] = {}
-    """Labels that a Tenant must carry."""
-    match_expressions: tuple[Annotated[Requirement, _VALUES_FIT], ...] = Field((), max_length=32)
-    """Requirements that a Tenant's labels must all meet."""
-
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        return self.match_labels.items() <= labels.items() and all(
-            requirement.matches(labels) for requirement in self.match_expressions
-        )
 
 
 class Condition(ApiModel):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvscope.api import names
+from kvscope.api.base import IS_NULL
 from kvscope.api.common import Column, Resource
 from kvscope.api.kinds import KINDS
 
@@ -96,7 +97,21 @@ def _structural(node: Schema, definitions: dict[str, Schema]) -> Schema:
         node["x-kubernetes-preserve-unknown-fields"] = True
     elif extra:
         node["additionalProperties"] = _structural(extra, definitions)
+    if refusals := _null_refusals(node):
+        node[_RULES] = [*refusals, *node.get(_RULES, [])]
     return node
+
+
+def _null_refusals(node: Schema) -> list[Schema]:
+    """No rule runs on a null, so its holder refuses it. `has` takes it for absent, but its key is listed."""
+    rules = [
+        {"rule": f"has(self.{name}) || !dyn(self).exists(k, k == '{name}')", "message": f"{name} {IS_NULL}"}
+        for name, field in node.get("properties", {}).items()
+        if field.get("nullable")
+    ]
+    if node.get("additionalProperties", {}).get("nullable"):
+        rules.append({"rule": "self.all(k, type(self[k]) != null_type)", "message": f"an entry {IS_NULL}"})
+    return rules
 
 
 def _flatten(node: Schema, definitions: dict[str, Schema]) -> Schema:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from kvscope.api.admission import admission_policy
 from kvscope.api.crds import Schema, crd, schema_of
 from kvscope.api.kinds import KINDS
 
@@ -16,6 +17,8 @@ def generated_files() -> dict[str, str]:
         f"crds/{kind.plural}.yaml": f"# {_NOTICE}\n" + yaml.safe_dump(crd(kind), sort_keys=False, width=110)
         for kind in KINDS.values()
     }
+    policy = yaml.safe_dump_all(admission_policy(), sort_keys=False, width=110)
+    files["crds/admission.yaml"] = f"# {_NOTICE}\n{policy}"
     files["docs/reference/api.md"] = _reference()
     return files
 

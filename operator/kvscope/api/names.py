@@ -10,6 +10,9 @@ RECONCILE = f"{GROUP}/reconcile"
 ROTATE = f"{GROUP}/rotate"
 APPROVE = f"{GROUP}/approve"
 
+# Set by a client-side `kubectl apply`.
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
 # Set by the operator, on what it creates.
 MANAGED_BY = "app.kubernetes.io/managed-by"
 MANAGER = "kvscope"

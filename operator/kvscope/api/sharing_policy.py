@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from kvscope.api.base import ApiModel, Duration, Name, Period, Rule, count_or
-from kvscope.api.common import Column, Enforcement, Reference, Resource, Selector, Status
+from kvscope.api.base import ApiModel, Duration, Name, NotNull, Period, Rule, count_or
+from kvscope.api.common import Column, Enforcement, Reference, Resource, Status
+from kvscope.api.selector import Selector, keeps_labels
 from kvscope_runtime.contract.bundle import ScopeKind
 
 Amount = Annotated[
@@ -78,7 +79,7 @@ class SharingPolicySpec(ApiModel):
     """The CacheNamespace to which this policy admits Tenants."""
     tenants: tuple[Name, ...] = Field((), max_length=10000)
     """Tenants by name, besides those that `tenantSelector` selects."""
-    tenant_selector: Selector | None = None
+    tenant_selector: Annotated[Selector | None, NotNull] = None
     """Tenants by label; `{}` selects all."""
     scope: ScopeKind = "Tenant"
     """Who reuses whose state: each Tenant alone, the Group together, each Principal alone, or None."""
@@ -132,7 +133,7 @@ class SharingPolicy(Resource):
         Column("Priority", ".spec.priority", "integer", wide=True),
     )
 
-    spec: Annotated[SharingPolicySpec, _SELECTS]
+    spec: Annotated[SharingPolicySpec, _SELECTS, keeps_labels()]
     """Who is admitted, and on what terms."""
     status: SharingPolicyStatus = SharingPolicyStatus()
     """What is in force."""

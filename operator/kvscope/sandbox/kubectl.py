@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kvscope.api.admission import admission_policy
 from kvscope.sandbox.errors import SandboxError
 
 Object = dict[str, Any]
@@ -53,6 +54,6 @@ class Kubectl:
         return self("wait", "--for=condition=Ready", f"--timeout={timeout}s", *references)
 
     def install_crds(self, crds: list[Object]) -> None:
-        self.apply(*crds, server_side=True)
+        self.apply(*crds, *admission_policy(), server_side=True)
         names = [f"crd/{crd['metadata']['name']}" for crd in crds]
         self("wait", "--for=condition=Established", "--timeout=120s", *names)

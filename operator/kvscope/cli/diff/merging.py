@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from kvscope.api.names import LAST_APPLIED
 from kvscope.plan.core.world import Manifest
 
-LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _NAMED_BY_FILES = ("spec", "data", "stringData", "binaryData", "metadata", "labels", "annotations")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from kvscope.api import names
 from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
+from kvscope.api.selector import LABELS_EMPTIED, has_empty_labels
 from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff.merging import applied, differences
 from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
@@ -93,6 +94,8 @@ def _apply_resource(worlds: Worlds, declared: Declared, live: Manifest | None) -
     if old is None or live is None:
         born = {"uid": f"new/{kind}/{name}", "creationTimestamp": timestamp(worlds.before.now)}
         live = {"metadata": {"name": name, "namespace": worlds.before.namespace, **born}}
+    elif has_empty_labels(declared.manifest.get("spec", {})) and not has_empty_labels(live.get("spec", {})):
+        raise CliError(f"{kind} {name} would be refused: {LABELS_EMPTIED}")
     new = gather.decode_resource(applied(declared.manifest, live))
     if isinstance(new, Unreadable):
         raise CliError(f"{kind} {name} would be invalid once merged with the live object: {new.error}")

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+from kvscope.api.base import IS_NULL
 from kvscope.api.crds import Schema
 from kvscope.cli.files.documents import Field
 
@@ -42,6 +43,8 @@ def _pruned_fields(value: dict[str, Any], schema: Schema, findings: Findings, fi
     for key, item in value.items():
         inner = known.get(key) or schema.get("additionalProperties")
         if item is None:
+            if inner and inner.get("nullable"):
+                findings.append(((*field, key), IS_NULL))
             continue
         if inner:
             kept[key] = pruned(item, inner, findings, (*field, key))

@@ -8,8 +8,9 @@ from typing import Any
 from kvscope.api import names
 from kvscope.api.adapter import Adapter
 from kvscope.api.cache_namespace import CacheNamespace
-from kvscope.api.common import KeyReference, Reference, Resource, Selector
+from kvscope.api.common import KeyReference, Reference, Resource
 from kvscope.api.model import Model
+from kvscope.api.selector import Selector
 from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.api.tenant import Tenant
 from kvscope.plan.core.lookups import Answer, Lookup
