@@ -14,12 +14,14 @@ from kvscope.api.model import Model
 from kvscope.controllers import metrics
 from kvscope.controllers.events import emit
 from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.traces import trace_of
 from kvscope.plan.core.writes import Event
 
 logger = logging.getLogger(__name__)
 
 _WRITERS = 8
 _HOLD_STEP, _LONGEST_HOLD = 0.5, 60.0
+_FIRST_RETRY, _LAST_RETRY = 1.0, 60.0
 
 
 @dataclass
@@ -28,6 +30,8 @@ class _Note:
     after: Resource
     written: float | None = None
     queued: float = field(default_factory=time.monotonic)
+    pause: float = _FIRST_RETRY
+    """Before the next attempt, should this one fail."""
 
 
 class Reporter:
@@ -40,6 +44,8 @@ class Reporter:
         self._wake = wake
         self._known: dict[str, _Note] = {}
         self._queue: OrderedDict[str, _Note] = OrderedDict()
+        self._unwritten: dict[str, _Note] = {}
+        """The newest of each object that still exists: queued, under way, or due to be tried again."""
         self._busy: set[str] = set()
         self._writers: set[asyncio.Task[None]] = set()
 
@@ -56,22 +62,33 @@ class Reporter:
         return resource.model_copy(update={"status": note.after.status})
 
     def report(self, resource: Resource, status: Status) -> None:
+        last = self._unwritten.get(resource.uid)
+        if last and last.after.status == status:
+            return
         queued = self._queue.pop(resource.uid, None)
         note = _Note(queued.before if queued else resource, resource.model_copy(update={"status": status}))
         note.queued = queued.queued if queued else note.queued
-        self._queue[resource.uid] = note
-        self._queue.move_to_end(resource.uid, last=not _can_wait(note))
+        self._unwritten[resource.uid] = note
         if not _is_pin_holder(resource):
             self._known[resource.uid] = note
+        self._enqueue(note)
+
+    def _enqueue(self, note: _Note) -> None:
+        uid = note.after.uid
+        if self._unwritten.get(uid) is not note:
+            return
+        self._queue[uid] = note
+        self._queue.move_to_end(uid, last=not _can_wait(note))
         if len(self._writers) < _WRITERS:
             self._writers.add(asyncio.create_task(self._drain()))
 
     def keep(self, uids: Collection[str]) -> None:
-        for notes in (self._known, self._queue):
+        for notes in (self._known, self._queue, self._unwritten):
             for uid in notes.keys() - uids:
                 del notes[uid]
 
     def close(self) -> None:
+        self.keep(())
         for writer in self._writers:
             writer.cancel()
 
@@ -84,12 +101,28 @@ class Reporter:
                     await asyncio.sleep(_HOLD_STEP)
                     continue
                 self._busy.add(uid)
+                note = self._queue.pop(uid)
                 try:
-                    await self._write(self._queue.pop(uid))
+                    await self._write(note)
+                except Exception as error:
+                    self._retry(note, error)
+                else:
+                    if self._unwritten.get(uid) is note:
+                        del self._unwritten[uid]
                 finally:
                     self._busy.discard(uid)
         finally:
             self._writers.discard(asyncio.current_task())
+
+    def _retry(self, note: _Note, error: Exception) -> None:
+        """By a timer, so that a status that can never be written holds no writer."""
+        # Either means that the object is gone, or another of its name has taken its place.
+        if not (isinstance(error, ApiError) and error.status in (404, 409)):
+            metrics.ERRORS.labels("status").inc()
+            cause = error if isinstance(error, ApiError) else trace_of(error)
+            logger.warning("the status of %s %s was not written: %s", note.after.kind, note.after.name, cause)
+        asyncio.get_running_loop().call_later(note.pause, self._enqueue, note)
+        note.pause = min(note.pause * 2, _LAST_RETRY)
 
     def _is_held(self, note: _Note) -> bool:
         """While reconciles queue for a turn, the next step is likely to replace this one."""
@@ -103,18 +136,8 @@ class Reporter:
             return
         metadata = {"name": resource.name, "namespace": resource.metadata.namespace, "uid": resource.uid}
         manifest = {"apiVersion": names.API_VERSION, "kind": resource.kind, "metadata": metadata}
-        try:
-            async with self._turns:
-                await self._kube.apply(manifest | {"status": resource.status.dump()}, subresource="status")
-        except ApiError as error:
-            # Either means that the object is gone, or another of its name has taken its place.
-            if error.status not in (404, 409):
-                metrics.ERRORS.labels("status").inc()
-                logger.warning("the status of %s %s was not written: %s", resource.kind, resource.name, error)
-            await asyncio.sleep(1)
-            self._queue.setdefault(resource.uid, note)
-            self._wake()
-            return
+        async with self._turns:
+            await self._kube.apply(manifest | {"status": resource.status.dump()}, subresource="status")
         note.written = time.monotonic()
         if _is_pin_holder(resource):
             self._known[resource.uid] = note
