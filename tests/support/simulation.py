@@ -50,6 +50,7 @@ class Simulation:
         self.defaults = Defaults(ENGINE_IMAGE, RUNTIME_IMAGE)
         self.root_key = b"r" * 32
         self.events = []
+        self.expects_errors = False
         self.loads = lambda digest: "ready"
         self.reports = {}
         """Fields of `PodReport` that pods report besides."""
@@ -99,10 +100,11 @@ class Simulation:
         """One reconcile, in which each write may be lost. Says whether there was anything to do."""
         world = self._world()
         plan = plan_namespace(world)
-        for error in plan.errors.values():
-            raise error
         writes = [write for s in plan.servings.values() for write in (*s.policy_writes, *s.writes)]
         statuses = list(plan.statuses())
+        for fault in plan.world.faults.values():
+            if fault.error and not self.expects_errors:
+                raise fault.error
         for write in (write for write in writes if survives()):
             if isinstance(write, Delete):
                 self.delete(write.child.kind, write.child.name)

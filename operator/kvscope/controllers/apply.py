@@ -8,6 +8,7 @@ from kvscope.api import names
 from kvscope.controllers import metrics
 from kvscope.controllers.events import emit
 from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.traces import trace_of
 from kvscope.plan.core.verdicts import Blocked, Verdict, stalled, waiting
 from kvscope.plan.core.world import Child, Manifest
 from kvscope.plan.core.writes import Adopt, Apply, Delete, SetServing, Write, covers, owner_references
@@ -45,6 +46,10 @@ class Applier:
             logger.warning("%s in %s was not written: %s", what, self._namespace, error)
             refused = error.status in (400, 403, 413, 422)
             return (stalled if refused else waiting)("WriteFailed", f"{what} was not written: {error}")
+        except Exception as error:
+            metrics.ERRORS.labels("write").inc()
+            logger.error("%s in %s was not written\n%s", what, self._namespace, trace_of(error))
+            return stalled("InternalError", f"{what} was not written; report the operator's log as a bug")
         return None
 
     async def _write(self, write: Write) -> None:

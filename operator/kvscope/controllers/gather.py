@@ -6,8 +6,8 @@ a store built from events still holds what was deleted meanwhile, and that could
 
 import asyncio
 import base64
+import contextlib
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,8 +21,7 @@ from kvscope.api.common import Metadata, Resource, Status
 from kvscope.api.kinds import KINDS
 from kvscope.controllers.kube import Kube
 from kvscope.controllers.memory import compact
-from kvscope.plan import bundles
-from kvscope.plan.core.stored import RollRecord
+from kvscope.plan.core.stored import BundleSet, RollRecord
 from kvscope.plan.core.world import Child, Manifest, Unreadable, World
 
 
@@ -169,17 +168,19 @@ def _decode(collection: Collection, manifest: Manifest) -> Any:
 
 
 def decode_resource(manifest: Manifest) -> Resource | Unreadable:
+    kind = KINDS[manifest["kind"]]
     try:
-        return compact(KINDS[manifest["kind"]].model_validate(manifest))
+        return compact(kind.model_validate(manifest))
     except ValidationError as error:
         first = error.errors()[0]
-        shell = KINDS[manifest["kind"]].model_construct(
-            metadata=Metadata.model_validate(manifest["metadata"]),
-            status=Status.model_validate(manifest.get("status", {})),
-        )
-        return Unreadable(
-            shell, manifest.get("spec", {}), f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        )
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except Exception as error:
+        cause = f"its spec ({type(error).__name__})"
+    status = Status()
+    with contextlib.suppress(ValidationError):
+        status = Status.model_validate(manifest.get("status", {}))
+    shell = kind.model_construct(metadata=Metadata.model_validate(manifest["metadata"]), status=status)
+    return Unreadable(shell, manifest.get("spec", {}), cause)
 
 
 def decode_entries(manifest: Manifest) -> dict[str, bytes]:
@@ -195,9 +196,9 @@ def decode_child(manifest: Manifest) -> Child:
         if manifest["kind"] == "ControllerRevision":
             return Child(manifest, record=RollRecord.model_validate(manifest.pop("data")))
         if manifest["kind"] == "Secret":
-            stored = bundles.unpack(manifest.pop("data"))
+            stored = BundleSet.unpack(decode_entries({"kind": "Secret", "data": manifest.pop("data")}))
             compact(vars(stored))
             return Child(manifest, bundles=stored)
-    except (KeyError, ValueError, OSError, EOFError, zlib.error):
-        pass
-    return Child(compact(manifest))
+        return Child(compact(manifest))
+    except Exception:
+        return Child(manifest)

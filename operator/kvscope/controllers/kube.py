@@ -6,6 +6,7 @@ The client's typed models are skipped: decoding thousands of objects into them t
 import asyncio
 import json
 import os
+import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ RESOURCES = {
 }
 _TIMEOUT = 30.0
 _ATTEMPTS = 4
+# With a parameter, the client sends the bytes that it is given.
+_APPLY = "application/apply-patch+yaml; charset=utf-8"
+_UNSAFE_IN_YAML = re.compile("[\x7f-\uffff]")
 PAGE = 100
 """Small, since a parsed Deployment takes a quarter of a megabyte until its managed fields are dropped."""
 
@@ -101,7 +105,7 @@ class Kube:
         kind, metadata = manifest["kind"], manifest["metadata"]
         path = path_of(kind, metadata["namespace"], f"{metadata['name']}/{subresource}")
         query = {"fieldManager": names.MANAGER, "force": "true"}
-        return await self._write("PATCH", kind, path, manifest, "application/apply-patch+yaml", query)
+        return await self._write("PATCH", kind, path, _as_yaml(manifest), _APPLY, query)
 
     async def create(self, manifest: Manifest) -> Manifest:
         path = path_of(manifest["kind"], manifest["metadata"]["namespace"])
@@ -138,7 +142,7 @@ class Kube:
         path: str,
         *,
         query: dict[str, str] | None = None,
-        body: Manifest | None = None,
+        body: Manifest | bytes | None = None,
         content_type: str = "application/json",
         guarded: bool = False,
     ) -> bytes:
@@ -171,7 +175,7 @@ class Kube:
         method: str,
         kind: str,
         path: str,
-        body: Manifest,
+        body: Manifest | bytes,
         content_type: str,
         query: dict[str, str] | None = None,
     ) -> Manifest:
@@ -179,6 +183,12 @@ class Kube:
         return await self.json(
             method, path, query=query, body=body, content_type=content_type, guarded=kind != "Lease"
         )
+
+
+def _as_yaml(manifest: Manifest) -> bytes:
+    """JSON that YAML reads the same. YAML has no surrogate pairs, and refuses some raw characters."""
+    text = json.dumps(manifest, ensure_ascii=False)
+    return _UNSAFE_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 def _message(data: bytes) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from kvscope.controllers import metrics
+from kvscope.controllers.traces import trace_of
 from kvscope.plan.core.lookups import Answer, Lookup
 from kvscope.plan.core.verdicts import stalled, waiting
 from kvscope.sources.protocol import SourceError
@@ -40,8 +41,8 @@ class Poller:
             except SourceError as error:
                 failure = (stalled if error.stalled else waiting)(error.reason, error.message)
                 retry_after = error.retry_after
-            except Exception:
-                logger.exception("a lookup failed")
+            except Exception as error:
+                logger.error("a lookup failed\n%s", trace_of(error))
                 failure = waiting("InternalError", "the operator met an error; its log has the details")
             failures = failures + 1 if failure else 0
             metrics.LOOKUPS.labels(type(lookup).__name__, "failure" if failure else "success").inc()

@@ -24,7 +24,9 @@ from kvscope.controllers.reporting import Reporter
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.root_key import RootKey
 from kvscope.controllers.settings import Settings
+from kvscope.controllers.traces import trace_of
 from kvscope.controllers.watches import WatchHealth
+from kvscope.plan.core.faults import Faults
 from kvscope.plan.core.verdicts import Verdict
 from kvscope.plan.core.world import Defaults, World
 from kvscope.plan.core.writes import Write
@@ -65,6 +67,7 @@ class Reconciler:
             context.kube, turns=context.status_turns, backlog=context.reconcile_turns.locked, wake=self.wake
         )
         self._failures: dict[str, Verdict] = {}
+        self._faults: dict[str, Verdict] = {}
         self.resources: list[Resource] = []
 
     def wake(self) -> None:
@@ -142,12 +145,20 @@ class Reconciler:
         for resource, status in reversed(statuses):
             self._reporter.report(resource, status)
         self._poller.keep(world.asked)
-        for name, error in plan.errors.items():
-            logger.error("CacheNamespace %s/%s could not be planned", self._namespace, name, exc_info=error)
+        self._log_new(plan.world.faults)
         if failures.keys() != self._failures.keys():
             self.wake()
         self._failures = failures
-        return not (failures or plan.errors)
+        return not failures
+
+    def _log_new(self, faults: Faults) -> None:
+        """Once each, and with no retry: the same objects give the same plan."""
+        for uid, fault in faults.items():
+            if fault.error and self._faults.get(uid) != fault.verdict:
+                metrics.ERRORS.labels("plan").inc()
+                what = f"{fault.resource.kind} {self._namespace}/{fault.resource.name}"
+                logger.error("%s: %s\n%s", what, fault.verdict.message, trace_of(fault.error))
+        self._faults = {uid: fault.verdict for uid, fault in faults.items()}
 
     async def _gather(self) -> World:
         context = self._context

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+import sys
 from collections.abc import Coroutine
 from typing import Any, cast
 
@@ -29,6 +30,8 @@ class CrdsMissing(Exception):
 async def run(settings: Settings) -> None:
     _configure_logging(settings)
     memory.tune_allocators()
+    # The API server stores JSON up to 10,000 deep. One such object must not make its whole list unreadable.
+    sys.setrecursionlimit(12_000)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -14,9 +14,10 @@ from kvscope.plan.access.credentials import Directory
 from kvscope.plan.access.sharing import Sharing
 from kvscope.plan.bundles import Issue, issue_bundles
 from kvscope.plan.content import adapters
+from kvscope.plan.content.drafts import Drafts, draft_bundles, held_drafts
 from kvscope.plan.core.fleet import Fleet, ServingPod
 from kvscope.plan.core.stored import RollRecord, Version
-from kvscope.plan.core.verdicts import Blocked, Verdict, listing
+from kvscope.plan.core.verdicts import Blocked, Caution, Verdict, listing
 from kvscope.plan.core.world import World
 from kvscope.plan.core.writes import (
     Adopt,
@@ -41,6 +42,7 @@ class Serving:
     """The live ones, by short identity."""
     sharing: Sharing
     lineup: adapters.Lineup
+    cautions: list[Caution]
     issue: Issue
     roll: RollRecord | None
     """What the spec asks for, when that is not the current record."""
@@ -56,7 +58,7 @@ class Serving:
     @property
     def version(self) -> Version | None:
         current = self.fleet.history.current
-        return self.versions[short(current.version.digest)] if current else None
+        return self.versions.get(short(current.version.digest)) if current else None
 
     def has_confirmed(self, pod: ServingPod) -> bool:
         bundles = self.issue.bundles.get(pod.identity)
@@ -77,41 +79,77 @@ class Serving:
 def plan_serving(
     cache: CacheNamespace, world: World, fleet: Fleet, directory: Directory, sharing: Sharing
 ) -> Serving:
-    current = fleet.history.current
-    wanted: RollRecord | None
-    try:
-        wanted, blocked = wanted_record(cache, world, fleet.history, fleet.running), None
-    except Blocked as error:
-        wanted, blocked = current, error.verdict
-    roll = None if wanted is current else wanted
+    """Access is planned whatever becomes of the rest, which then stays as it is stored."""
+    course, drafts = _Course(), None
+    if cache.uid not in world.faults:
+        with world.faults.contain(cache, "its next version"):
+            course = _course(cache, world, fleet)
+        with world.faults.contain(cache, "what its pods serve"):
+            drafts = _drafts(cache, world, fleet, course)
+    drafts = drafts or held_drafts(fleet, world)
 
-    versions = _live_versions(cache, world, fleet)
-    lineup = adapters.line_up(cache, world, versions)
-    digest = approval_digest(wanted, lineup.asked_digests) if wanted else ""
-    # The first record restarts nothing if no pod runs, or if they already run what it describes.
-    first = current is None and (not fleet.running or (wanted is not None and wanted.digest == fleet.rollout))
-    approved = first or is_approved(cache, digest)
-    adapters.advance(lineup, fleet, versions, approved=approved)
-    changes = [f"version {roll.version.number}: {roll.cause}"] if roll and not approved else []
-    changes += lineup.held.values()
-
-    issue = issue_bundles(
-        cache, world, fleet, versions=versions, directory=directory, sharing=sharing, lineup=lineup
+    issue = issue_bundles(cache, world, fleet, drafts=drafts.bundles, directory=directory, sharing=sharing)
+    serving = Serving(
+        cache=cache,
+        fleet=fleet,
+        versions={identity: draft.ledger.version for identity, draft in drafts.bundles.items()},
+        sharing=sharing,
+        lineup=drafts.lineup,
+        cautions=drafts.cautions,
+        issue=issue,
+        roll=course.roll,
+        blocked=course.blocked,
+        pending=course.pending,
     )
-    pending = Pending(digest=digest, changes=tuple(changes)) if changes else None
-    serving = Serving(cache, fleet, versions, sharing, lineup, issue, roll, blocked, pending)
-
     serving.policy_writes = [*_bundle_writes(serving), *_fence_writes(serving)]
     serving.expectations = _expectations(serving)
-    if roll and approved:
-        serving.writes.append(_record_write(serving, roll))
-    adoptions: list[Write] = [Adopt(child, cache) for child in fleet.orphans]
-    serving.writes += adoptions or [*_workload_writes(serving, world), *_pruning(serving)]
     if cache.metadata.deletion_timestamp:
         # Pods that are left still get policy, but nothing that is being collected is made again.
-        serving.writes = []
         serving.policy_writes = [w for w in serving.policy_writes if not isinstance(w, Apply) or w.existing]
+    elif cache.uid not in world.faults:
+        with world.faults.contain(cache, "its pods"):
+            record = [_record_write(serving, course.roll)] if course.roll and course.approved else []
+            adoptions: list[Write] = [Adopt(child, cache) for child in fleet.orphans]
+            serving.writes = record + (adoptions or [*_workload_writes(serving, world), *_pruning(serving)])
     return serving
+
+
+@dataclass
+class _Course:
+    """Where the spec leads. By default nowhere, and nothing is approved."""
+
+    wanted: RollRecord | None = None
+    roll: RollRecord | None = None
+    blocked: Verdict | None = None
+    approved: bool = False
+    pending: Pending | None = None
+
+
+def _course(cache: CacheNamespace, world: World, fleet: Fleet) -> _Course:
+    current = fleet.history.current
+    try:
+        wanted = wanted_record(cache, world, fleet.history, fleet.running)
+    except Blocked as error:
+        return _Course(current, blocked=error.verdict)
+    return _Course(wanted, None if wanted is current else wanted)
+
+
+def _drafts(cache: CacheNamespace, world: World, fleet: Fleet, course: _Course) -> Drafts:
+    """Also settles the course's approval, which covers Adapters too."""
+    versions = _live_versions(cache, world, fleet)
+    lineup = adapters.line_up(cache, world, versions)
+    wanted, roll = course.wanted, course.roll
+    digest = approval_digest(wanted, lineup.asked_digests) if wanted else ""
+    # The first record restarts nothing if no pod runs, or if they already run what it describes.
+    first = fleet.history.current is None and (
+        not fleet.running or (wanted is not None and wanted.digest == fleet.rollout)
+    )
+    course.approved = cache.uid not in world.faults and (first or is_approved(cache, digest))
+    adapters.advance(lineup, fleet, versions, approved=course.approved)
+    changes = [f"version {roll.version.number}: {roll.cause}"] if roll and not course.approved else []
+    changes += lineup.held.values()
+    course.pending = Pending(digest=digest, changes=tuple(changes)) if changes else None
+    return draft_bundles(cache, world, fleet, versions, lineup)
 
 
 def _live_versions(cache: CacheNamespace, world: World, fleet: Fleet) -> dict[str, Version]:

@@ -42,17 +42,21 @@ def fetch_key_set(
 
 
 def public_key_set(key_set: dict[str, Any]) -> dict[str, Any]:
-    """Drops what cannot verify a signature, and any key whose secret has been published with it."""
-    listed = key_set.get("keys")
+    """Drops what cannot verify a signature, and any key whose secret has been published with it.
+
+    None may be left: the issuer has then withdrawn its keys. Go writes an empty list as null.
+    """
+    listed = key_set.get("keys", False)
+    if not isinstance(listed, list | None):
+        raise SourceError("InvalidKeySet", 'the key set has no list of "keys"; check the jwks_uri')
     keys = [
         {name: key[name] for name in _KEPT_MEMBERS if name in key}
-        for key in (listed if isinstance(listed, list) else ())
+        for key in listed or ()
         if _is_public_signing_key(key)
     ]
-    if not 0 < len(keys) <= MAX_KEYS:
+    if len(keys) > MAX_KEYS:
         raise SourceError(
-            "InvalidKeySet",
-            f"the key set has {len(keys)} public RSA, EC or OKP signing keys; it must have 1 to {MAX_KEYS}",
+            "InvalidKeySet", f"the key set has {len(keys)} signing keys; it may have {MAX_KEYS} at most"
         )
     return {"keys": sorted(keys, key=lambda key: json.dumps(key, sort_keys=True))}
 

@@ -70,6 +70,12 @@ def test_only_public_signing_keys_are_kept_in_a_stable_order():
     assert public_key_set({"keys": [second | {"x5c": ["long"]}, *unfit, PUBLIC]}) == {
         "keys": [PUBLIC, second]
     }
-    for keys in (unfit, [PUBLIC] * (MAX_KEYS + 1), None):
+    for answer in ({"keys": [PUBLIC] * (MAX_KEYS + 1)}, {"keys": "text"}, {"error": "try later"}):
         with fails("InvalidKeySet"):
-            public_key_set({"keys": keys})
+            public_key_set(answer)
+
+
+@pytest.mark.parametrize("keys", [[], None, [PRIVATE]])
+def test_an_issuer_that_lists_no_usable_key_has_withdrawn_them(issuer, keys):
+    issuer.pages["/keys?app=1"] = 200, {}, {"keys": keys}
+    assert issuer.fetch() == {"keys": []}

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from kvscope.api.common import Resource
 from kvscope.cli.diff.answers import NOT_KNOWN
+from kvscope.cli.errors import CliError
 from kvscope.plan.content import pins
 from kvscope.plan.core.lookups import Answer, Lookup
 from kvscope.plan.core.verdicts import timestamp
@@ -46,8 +47,10 @@ async def _settle(world: World, answer: Answerer) -> Plan:
     while True:
         world = _with_pins(world)
         plan = plan_namespace(world)
-        for error in plan.errors.values():
-            raise error
+        for name in plan.world.caches.keys() - plan.servings.keys():
+            raise CliError(
+                f"CacheNamespace {name}: {plan.world.faults[plan.world.caches[name].uid].verdict.message}"
+            )
         open_questions = {key: lookup for key, lookup in world.asked.items() if key not in world.answers}
         if not open_questions:
             return plan

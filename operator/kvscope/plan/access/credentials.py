@@ -6,17 +6,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvscope.api.common import Reference
+from kvscope.api.common import Reference, Resource
 from kvscope.api.tenant import Credentials, Oidc
+from kvscope.plan.core import portable
 from kvscope.plan.core.lookups import KeysLookup
 from kvscope.plan.core.verdicts import Blocked, Caution, Verdict, listing, stalled, waiting
 from kvscope.plan.core.world import World
 from kvscope_runtime.contract.bundle import TokenRule
-from kvscope_runtime.contract.encoding import digest_of, short
+from kvscope_runtime.contract.encoding import canonical, digest_of, short
 
 FETCHING_KEYS = waiting("FetchingKeys", "fetching the issuer's keys")
 _KEYS_INTERVAL = 300.0
 _STRONG_KEY, _LONGEST_KEY = 16, 1024
+_KEY_SET_BYTES = 64 * 1024
+"""For one Tenant or gateway, so that its issuer cannot fill the bundle."""
 _PRIVATE_MEMBERS = {"d", "k"}
 
 KeySets = dict[str, dict[str, Any]]
@@ -62,9 +65,9 @@ class Directory:
 def read_directory(world: World, *, last_key_sets: KeySets) -> Directory:
     reader = _Reader(world, last_key_sets)
     directory = Directory(
-        tenants={name: reader.read(tenant.spec) for name, tenant in world.tenants.items()},
+        tenants={name: reader.read(tenant.spec, tenant) for name, tenant in world.tenants.items()},
         gateways={
-            name: [reader.read(g) for g in cache.spec.gateways] for name, cache in world.caches.items()
+            name: [reader.read(g, cache) for g in cache.spec.gateways] for name, cache in world.caches.items()
         },
         key_sets=reader.key_sets,
     )
@@ -89,11 +92,17 @@ class _Reader:
         self._world = world
         self._last = last_key_sets
         self._failures: dict[str, Verdict | None] = {}
+        self._sizes: dict[str, int] = {}
         self.key_sets: KeySets = {}
 
-    def read(self, credentials: Credentials) -> Proofs:
+    def read(self, credentials: Credentials, owner: Resource) -> Proofs:
         proofs = Proofs()
-        self._read_keys(dict.fromkeys(keys.secret_ref for keys in credentials.api_keys), proofs)
+        with self._world.faults.contain(owner, "its credentials"):
+            self._read_keys(dict.fromkeys(keys.secret_ref for keys in credentials.api_keys), proofs)
+            self._read_tokens(credentials, proofs)
+        return proofs
+
+    def _read_tokens(self, credentials: Credentials, proofs: Proofs) -> None:
         for account in credentials.service_accounts:
             if name := self._fetched(KeysLookup(interval=_KEYS_INTERVAL), proofs):
                 subject = f"system:serviceaccount:{account.namespace or self._world.namespace}:{account.name}"
@@ -104,6 +113,8 @@ class _Reader:
         for oidc in credentials.oidc:
             try:
                 name = self._inline(oidc) if oidc.jwks else self._fetched(self._lookup(oidc), proofs)
+                if name:
+                    self._check_room(name, oidc, proofs)
             except Blocked as blocked:
                 proofs.problems.append(blocked.verdict)
                 continue
@@ -111,7 +122,15 @@ class _Reader:
                 proofs.tokens.append(
                     TokenRule(issuer=oidc.issuer, audience=oidc.audience, key_set=name, claims=oidc.claims)
                 )
-        return proofs
+
+    def _check_room(self, name: str, oidc: Oidc, proofs: Proofs) -> None:
+        if sum(self._sizes[each] for each in {name, *(r.key_set for r in proofs.tokens)}) > _KEY_SET_BYTES:
+            message = f"with the keys of {oidc.issuer}, its key sets exceed 64 KiB; use fewer or smaller ones"
+            raise Blocked(stalled("InvalidKeySet", message))
+
+    def _keep(self, name: str, key_set: dict[str, Any]) -> None:
+        self._sizes[name] = len(canonical(key_set))
+        self.key_sets[name] = key_set
 
     def _read_keys(self, refs: Iterable[Reference], proofs: Proofs) -> None:
         principals: dict[bytes, list[str]] = defaultdict(list)
@@ -153,19 +172,27 @@ class _Reader:
         return KeysLookup(interval=_KEYS_INTERVAL, issuer=oidc.issuer, jwks_uri=oidc.jwks_uri, ca=ca)
 
     def _fetched(self, lookup: KeysLookup, proofs: Proofs) -> str | None:
-        """While an issuer is down, its last keys stay in force."""
+        """While an issuer is down, its last keys stay in force. An empty set is an answer like any other."""
         name = short(digest_of([lookup.issuer, lookup.jwks_uri, lookup.ca]))
+        issuer = lookup.issuer or "the cluster"
         if name not in self._failures:
             answer = self._world.ask(lookup)
             self._failures[name] = answer.failure if answer else FETCHING_KEYS
-            if keys := (answer and answer.value) or self._last.get(name):
-                self.key_sets[name] = keys
+            keys = (answer and answer.value) or self._last.get(name)
+            if not portable.is_portable(keys):
+                message = f"the key set of {issuer} must be JSON {portable.REMEDY}; tell its owner"
+                self._failures[name] = stalled("InvalidKeySet", message)
+            elif keys:
+                self._keep(name, keys)
         failure = self._failures[name]
         if failure and name not in self.key_sets:
             proofs.problems.append(failure)
             return None
         if failure and failure is not FETCHING_KEYS:
             proofs.cautions.append(Caution("KeysStale", failure.reason, failure.message))
+        if not self.key_sets[name]["keys"]:
+            message = f"{issuer} publishes no signing key, so its tokens are refused until it does"
+            proofs.problems.append(waiting("KeysWithdrawn", message))
         return name
 
     def _inline(self, oidc: Oidc) -> str:
@@ -174,12 +201,15 @@ class _Reader:
             usable = keys and all("kty" in key and not _PRIVATE_MEMBERS & key.keys() for key in keys)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             usable = False
-        if not usable:
-            message = f'the jwks of {oidc.issuer} must be JSON like {{"keys": [...]}}, with public keys only'
+        if not (usable and portable.is_portable(keys)):
+            message = (
+                f'the jwks of {oidc.issuer} must be JSON like {{"keys": [...]}}, with public keys only, '
+                f"and {portable.REMEDY}"
+            )
             raise Blocked(stalled("InvalidSpec", message))
         # In full, since a Tenant chooses this content and must not be able to take another set's name.
         name = digest_of(keys)
-        self.key_sets[name] = {"keys": keys}
+        self._keep(name, {"keys": keys})
         return name
 
 

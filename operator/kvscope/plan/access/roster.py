@@ -50,6 +50,8 @@ def build_roster(
             tenants=selected(spec.tenant_selector, world),
         )
         for index, (spec, proofs) in enumerate(zip(cache.spec.gateways, gateway_proofs, strict=True))
+        # With no room at all, even their key sets must go, or nothing could be written.
+        if limit
     )
     # A pod can refuse what fits two Tenants only if it knows both, admitted or not.
     rivals = directory.rivals([*gateway_proofs, *(directory.tenants[name] for name in sharing.scope_of)])

@@ -12,7 +12,9 @@ from kvscope.api import names, sharing_policy
 from kvscope.api.base import seconds
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.common import Resource
+from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.plan.access.sharing import Circle, Sharing
+from kvscope.plan.core.portable import is_portable
 from kvscope.plan.core.world import World
 from kvscope_runtime.contract.bundle import Amount, Budget, Scope
 from kvscope_runtime.contract.encoding import canonical
@@ -25,6 +27,12 @@ def derive(root_key: bytes, *context: object) -> str:
 def mark(resource: Resource) -> list[str | None]:
     """Changes when the object is made anew or asked to rotate."""
     return [resource.uid, resource.annotation(names.ROTATE)]
+
+
+def check_terms(policy: SharingPolicy) -> None:
+    """Raises unless a bundle can hold them. They may have been stored under another release's rules."""
+    if not is_portable(_budget(policy.spec.budget).model_dump()):
+        raise ValueError("the budget is not finite")
 
 
 def draw_scopes(

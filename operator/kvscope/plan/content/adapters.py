@@ -25,10 +25,11 @@ class Lineup:
     states: dict[str, AdapterState] = field(default_factory=dict)
     held: dict[str, str] = field(default_factory=dict)
     """What waits for approval."""
+    asked: dict[str, AdapterPin] = field(default_factory=dict)
 
     @property
     def asked_digests(self) -> dict[str, str]:
-        return {a.uid: pin.pin.digest for a in self.adapters if (pin := _asked(a))}
+        return {uid: pin.pin.digest for uid, pin in self.asked.items()}
 
 
 def served_names(cache: CacheNamespace, version: Version) -> tuple[str, ...]:
@@ -53,6 +54,9 @@ def line_up(cache: CacheNamespace, world: World, versions: dict[str, Version]) -
         else:
             lineup.adapters.append(adapter)
             taken |= dict.fromkeys(adapter.served_names, f"Adapter {adapter.name}")
+            with world.faults.contain(adapter, "its revision"):
+                if asked := _asked(adapter):
+                    lineup.asked[adapter.uid] = asked
     return lineup
 
 
@@ -61,7 +65,7 @@ def advance(lineup: Lineup, fleet: Fleet, versions: dict[str, Version], *, appro
     pods = [(pod, versions[pod.identity]) for pod in fleet.ready_pods if pod.identity in versions]
     for adapter in lineup.adapters:
         state = last.get(adapter.uid, AdapterState())
-        active, staged, asked = state.active, state.staged, _asked(adapter)
+        active, staged, asked = state.active, state.staged, lineup.asked.get(adapter.uid)
         if asked and active and asked.pin.digest == active.pin.digest:
             active, staged = asked, None
         elif asked and (
@@ -97,21 +101,15 @@ def fitting(state: AdapterState, version: Version) -> list[AdapterPin]:
     return [pin for pin in (state.active, state.staged) if pin and not misfit(pin, version)]
 
 
-def bundle_entries(lineup: Lineup, version: Version, world: World) -> tuple[bundle.Adapter, ...]:
-    return tuple(
-        bundle.Adapter(
-            name=adapter.name,
-            uid=adapter.uid,
-            served_names=adapter.served_names,
-            tenants=selected(adapter.spec.tenant_selector, world),
-            revisions=tuple(
-                bundle.AdapterRevision(digest=p.pin.digest, revision=p.pin.revision) for p in pins
-            ),
-            # With no older revision to serve, a pod serves a new one as soon as it has it.
-            active=pins[0].pin.digest,
-        )
-        for adapter in lineup.adapters
-        if (state := lineup.states.get(adapter.uid)) and (pins := fitting(state, version))
+def bundle_entry(adapter: Adapter, pins: list[AdapterPin], world: World) -> bundle.Adapter:
+    return bundle.Adapter(
+        name=adapter.name,
+        uid=adapter.uid,
+        served_names=adapter.served_names,
+        tenants=selected(adapter.spec.tenant_selector, world),
+        revisions=tuple(bundle.AdapterRevision(digest=p.pin.digest, revision=p.pin.revision) for p in pins),
+        # With no older revision to serve, a pod serves a new one as soon as it has it.
+        active=pins[0].pin.digest,
     )
 
 

@@ -20,6 +20,7 @@ from kvscope_runtime.contract.files import Role
 from kvscope_runtime.contract.identity import content_inputs
 
 MAX_TEMPLATE_BYTES = 64 * 1024
+_MAX_ACCESS_BYTES = 256 * 1024
 _RESOLVING = waiting("Resolving", "resolving the source")
 
 P = TypeVar("P", bound=Pin)
@@ -98,10 +99,15 @@ def handled_reconcile(resource: Model | Adapter, resolution: Resolution[P]) -> s
 
 def access_to(location: Location, world: World) -> Access:
     ref = location.secret_ref
-    return Access(
+    access = Access(
         secret={key: world.secret_text(ref, key).strip() for key in world.secret(ref)} if ref else {},
         ca=world.certificates(location.cert_secret_ref),
     )
+    # They go into the bundle's Secret.
+    if len(access.model_dump_json().encode()) > _MAX_ACCESS_BYTES:
+        message = "the source's Secrets hold more than 256 KiB; keep only its credentials and CA in them"
+        raise Blocked(stalled("SecretInvalid", message))
+    return access
 
 
 def _pins(

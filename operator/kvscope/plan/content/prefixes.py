@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from kvscope.api import cache_namespace as api
+from kvscope.plan.core import portable
 from kvscope.plan.core.verdicts import Blocked, Caution, stalled
 from kvscope.plan.core.world import World
 from kvscope_runtime.contract.bundle import PublicPrefix
@@ -17,6 +18,9 @@ def read_prefixes(cache: api.CacheNamespace, world: World) -> tuple[list[PublicP
         try:
             system = world.config_text(spec.config_map_key_ref) if spec.config_map_key_ref else spec.system
             prefix = PublicPrefix(name=spec.name, system=system or "", tools=_tools(spec, world))
+            if not portable.is_portable(prefix.tools):
+                reason = "ConfigMapInvalid" if spec.tools_config_map_key_ref else "InvalidSpec"
+                raise Blocked(stalled(reason, f"its tools must be JSON {portable.REMEDY}"))
             size = len(prefix.model_dump_json().encode())
             if size > room:
                 raise Blocked(stalled("TooLarge", "public prefixes may hold 256 KiB in all; shorten them"))

@@ -1,5 +1,6 @@
 """What the operator stores between reconciles. Every later release must open these formats."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from kvscope_runtime.contract.artifacts import FetchPlan
 from kvscope_runtime.contract.bundle import Bundle
 from kvscope_runtime.contract.encoding import Document, digest_of
 from kvscope_runtime.contract.identity import identity_digest
+from kvscope_runtime.contract.pod import BUNDLE_KEY, FETCH_KEY
 
 LEDGER_KEY = "ledger.json.gz"
 
@@ -77,3 +79,18 @@ class BundleSet:
     bundle: Bundle
     fetch: FetchPlan
     ledger: Ledger
+
+    def pack(self) -> dict[str, bytes]:
+        return {BUNDLE_KEY: self.bundle.pack(), FETCH_KEY: self.fetch.pack(), LEDGER_KEY: self.ledger.pack()}
+
+    @classmethod
+    def unpack(cls, entries: Mapping[str, bytes]) -> "BundleSet":
+        return cls(
+            Bundle.unpack(entries[BUNDLE_KEY]),
+            FetchPlan.unpack(entries[FETCH_KEY]),
+            Ledger.unpack(entries[LEDGER_KEY]),
+        )
+
+
+def size_of(entries: Mapping[str, bytes]) -> int:
+    return sum(map(len, entries.values()))

@@ -68,7 +68,8 @@ def summarise(
                 type=kind,
                 status=status,
                 reason=reason,
-                message=message[:_MESSAGE_LIMIT],
+                # A source's words may hold half a surrogate pair, which no API server stores.
+                message=message[:_MESSAGE_LIMIT].encode(errors="replace").decode(),
                 last_transition_time=(
                     before.last_transition_time if before and before.status == status else timestamp(now)
                 ),

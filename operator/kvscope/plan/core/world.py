@@ -13,6 +13,7 @@ from kvscope.api.model import Model
 from kvscope.api.selector import Selector
 from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.api.tenant import Tenant
+from kvscope.plan.core.faults import Faults
 from kvscope.plan.core.lookups import Answer, Lookup
 from kvscope.plan.core.stored import BundleSet, RollRecord
 from kvscope.plan.core.verdicts import Blocked, Verdict, stalled
@@ -123,6 +124,7 @@ class World:
     """The editions in which the operator's own writes left children."""
     answers: Mapping[str, Answer] = field(default_factory=dict, repr=False)
     asked: dict[str, Lookup] = field(default_factory=dict, repr=False)
+    faults: Faults = field(default_factory=Faults, repr=False)
 
     def resources(self) -> list[Resource]:
         kinds = (self.models, self.adapters, self.tenants, self.policies, self.caches)

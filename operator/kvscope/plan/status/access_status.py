@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from kvscope.api import names
 from kvscope.api.common import Resource, Status
@@ -33,14 +34,14 @@ _MAX_CONFLICTS = 20
 
 def access_statuses(
     servings: dict[str, Serving], world: World, directory: Directory
-) -> Iterator[tuple[Resource, Status]]:
+) -> Iterator[tuple[Resource, Callable[[], Status]]]:
     circles: dict[str, dict[str, Circle]] = defaultdict(dict)
     for serving in servings.values():
         for name, circle in serving.sharing.circles.items():
             circles[circle.policy.name][name] = circle
     for policy in world.policies.values():
         target = servings.get(policy.spec.cache_namespace_ref.name)
-        yield policy, _policy_status(policy, target, circles[policy.name], world)
+        yield policy, partial(_policy_status, policy, target, circles[policy.name], world)
 
     live = [serving for serving in servings.values() if serving.versions]
     # A Tenant may just have been removed from any of them, so all must confirm.
@@ -54,7 +55,8 @@ def access_statuses(
     for name, tenant in world.tenants.items():
         yield (
             tenant,
-            _tenant_status(
+            partial(
+                _tenant_status,
                 tenant,
                 directory.tenants[name],
                 homes[name],

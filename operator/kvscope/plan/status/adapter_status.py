@@ -1,7 +1,8 @@
 """An Adapter's status: its resolution, and its progress in each CacheNamespace that serves it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from kvscope.api.adapter import Adapter, AdapterStatus
 from kvscope.api.source import Pin
@@ -15,14 +16,14 @@ from kvscope_runtime.contract.encoding import digest_of, short
 
 def adapter_statuses(
     servings: Iterable[Serving], world: World
-) -> Iterator[tuple[Adapter, AdapterStatus | None]]:
+) -> Iterator[tuple[Adapter, Callable[[], AdapterStatus | None]]]:
     by_model: dict[str, list[Serving]] = defaultdict(list)
     for serving in servings:
         by_model[serving.version.model_name if serving.version else serving.cache.spec.model_ref.name].append(
             serving
         )
     for adapter in world.adapters.values():
-        yield adapter, _status(adapter, by_model[adapter.spec.model_ref.name], world)
+        yield adapter, partial(_status, adapter, by_model[adapter.spec.model_ref.name], world)
 
 
 def _status(adapter: Adapter, of_model: list[Serving], world: World) -> AdapterStatus | None:

@@ -102,7 +102,7 @@ def _capacity(serving: Serving) -> Capacity | None:
 
 def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[Caution]:
     cache = serving.cache
-    yield from serving.issue.cautions
+    yield from serving.cautions
     if refused := serving.issue.roster.refused:
         yield Caution("CredentialLimit", "TooManyCredentials", credential_limit(cache.name, listing(refused)))
     for index, gateway in enumerate(directory.gateways[cache.name]):

@@ -200,6 +200,6 @@ def test_a_bundle_never_outgrows_its_secret(sim, monkeypatch):
     sim.serve("old").apply(
         *(m for _ in range(80) for m in tenant(secrets.token_hex(30), key=secrets.token_hex()))
     )
-    assert sum(map(len, bundles.pack(sim.settle().bundles()).values())) <= 8000
+    assert sum(map(len, sim.settle().bundles().pack().values())) <= 8000
     assert sim.status("CacheNamespace", "chat", "CredentialLimit")["reason"] == "TooManyCredentials"
     assert isinstance(sim.salt("old"), str)
