@@ -1,6 +1,6 @@
 """The operator at the usual size and at ten times it, on a real API server, with no pods.
 
-    python -m tests.benchmarks.scale [--layout one|spread] [--factors 1 10]
+    python -m tests.benchmarks.scale [--layout one|spread] [--factors 1 10] [--only restart]
 
 A unit is one Model, one CacheNamespace, one SharingPolicy, 25 Tenants with a Secret each, and 5 Adapters.
 `one` puts all units in one Kubernetes namespace, and `spread` each in its own.
@@ -127,6 +127,29 @@ class Fleet:
         return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
+def restart(fleet):
+    """Revokes as soon as the operator's process answers, and three more times while it starts."""
+    fleet.operator.stop()
+    began = time.monotonic()
+    fleet.operator.start()
+    figures = {"until the process answers, s": time.monotonic() - began}
+    figures["revocation during a start, s"] = fleet.revoke()
+    later = []
+    for _ in range(3):
+        time.sleep(2)
+        later.append(fleet.revoke())
+    figures["the slowest later in it, s"] = max(later)
+    fleet.rest()
+    return figures | {"that start, s": time.monotonic() - began - 3}
+
+
+def measure_restart(fleet):
+    fleet.create()
+    fleet.operator.start()
+    fleet.settle()
+    return restart(fleet) | {"peak memory, MB": fleet.peak_megabytes()}
+
+
 def measure(fleet):
     each = fleet.create()
     began = time.monotonic()
@@ -147,12 +170,7 @@ def measure(fleet):
     fleet.operator.stop()
     fleet.operator.start()
     figures["writes on a restart"] = fleet.rest().total()
-    fleet.operator.stop()
-    began = time.monotonic()
-    fleet.operator.start()
-    figures["revocation during a start, s"] = fleet.revoke()
-    fleet.rest()
-    figures["that start, s"] = time.monotonic() - began - 3
+    figures |= restart(fleet)
 
     fleet.roll()
     began = time.monotonic()
@@ -166,7 +184,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layout", choices=["one", "spread"], default="one")
     parser.add_argument("--factors", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--only", choices=["restart"])
     options = parser.parse_args()
+    run = measure_restart if options.only else measure
     results = []
     for factor in options.factors:
         with tempfile.TemporaryDirectory() as folder, ControlPlane(Path(folder)) as plane, Hub() as hub:
@@ -176,9 +196,7 @@ def main():
             hub.commit("org/lora", tiny_adapter(1))
             operator = Operator(plane.kubeconfig, Path(folder) / "operator.log")
             try:
-                results.append(
-                    measure(Fleet(plane, hub, operator, units=UNITS * factor, layout=options.layout))
-                )
+                results.append(run(Fleet(plane, hub, operator, units=UNITS * factor, layout=options.layout)))
             finally:
                 operator.stop()
     print(f"{options.layout:32}", *(f"{f'{UNITS * factor} units':>10}" for factor in options.factors))

@@ -9,7 +9,7 @@ import base64
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from kvscope.api import names
 from kvscope.api.common import Metadata, Resource, Status
 from kvscope.api.kinds import KINDS
-from kvscope.controllers.kube import Kube
+from kvscope.controllers.kube import PAGE, Kube
 from kvscope.controllers.memory import compact
 from kvscope.plan.core.stored import BundleSet, RollRecord
 from kvscope.plan.core.world import Child, Manifest, Unreadable, World
@@ -46,6 +46,7 @@ COLLECTIONS = (*map(Collection, KINDS), SECRETS, CONFIG_MAPS, *CHILDREN)
 _NUMEROUS = (Collection("Tenant"), SECRETS)
 """Listing thousands takes seconds, so the few that events name are read alone."""
 _MOST_READ_ALONE = 32
+_NUMEROUS_PAGE = 500
 
 
 class _Entry(NamedTuple):
@@ -70,11 +71,11 @@ def signature(manifest: Mapping[str, Any]) -> int:
 
 
 class Snapshot:
-    def __init__(self, kube: Kube, namespace: str) -> None:
+    def __init__(self, kube: Kube, namespace: str, listed: dict[Collection, _Listing] | None = None) -> None:
         self._kube = kube
         self._namespace = namespace
-        self._listings = {collection: _Listing() for collection in COLLECTIONS}
-        self._stale = set(COLLECTIONS)
+        self._listings = listed or {collection: _Listing() for collection in COLLECTIONS}
+        self._stale = set(() if listed else COLLECTIONS)
         self._touched: dict[Collection, set[str]] = defaultdict(set)
 
     def invalidate(self, *collections: Collection) -> None:
@@ -145,14 +146,42 @@ class Snapshot:
     async def _list(self, collection: Collection, only: str = "") -> _Listing:
         known = self._listings[collection].entries
         listing = _Listing(time.monotonic())
-        found = self._kube.list(collection.kind, self._namespace, selector=collection.selector, name=only)
-        async for manifest in found:
+        async for manifest in _manifests(self._kube, collection, self._namespace, only):
             name, version = manifest["metadata"]["name"], manifest["metadata"]["resourceVersion"]
             entry = known.get(name)
             if entry is None or entry.resource_version != version:
                 entry = _Entry(version, signature(manifest), _decode(collection, manifest))
             listing.entries[name] = entry
         return listing
+
+
+async def survey(kube: Kube, scope: str) -> dict[str, Snapshot]:
+    """Every namespace in scope that holds any of the five kinds, with one listing of each collection in all.
+
+    Hundreds of namespaces that each listed their own would keep a revocation waiting for the last of them.
+    """
+    started = time.monotonic()
+    found: dict[str, dict[Collection, _Listing]] = defaultdict(
+        lambda: {collection: _Listing(started) for collection in COLLECTIONS}
+    )
+
+    async def read(collection: Collection) -> None:
+        async for manifest in _manifests(kube, collection, scope):
+            metadata = manifest["metadata"]
+            entry = _Entry(metadata["resourceVersion"], signature(manifest), _decode(collection, manifest))
+            found[metadata["namespace"]][collection].entries[metadata["name"]] = entry
+
+    await asyncio.gather(*map(read, COLLECTIONS))
+    return {
+        namespace: Snapshot(kube, namespace, listings)
+        for namespace, listings in found.items()
+        if any(listings[Collection(kind)].entries for kind in KINDS)
+    }
+
+
+def _manifests(kube: Kube, collection: Collection, namespace: str, only: str = "") -> AsyncIterator[Manifest]:
+    size = _NUMEROUS_PAGE if collection in _NUMEROUS else PAGE
+    return kube.list(collection.kind, namespace, selector=collection.selector, name=only, page_size=size)
 
 
 def _signatures(listing: _Listing) -> set[int]:

@@ -48,10 +48,10 @@ class ApiError(Exception):
 
 
 def path_of(kind: str, namespace: str, name: str = "") -> str:
+    """Without a namespace, of the whole cluster."""
     version, plural = RESOURCES[kind]
-    return f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/{namespace}/{plural}/{name}".rstrip(
-        "/"
-    )
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}/{name}".rstrip("/")
 
 
 async def load_configuration(*, context: str | None = None) -> Configuration:
@@ -86,10 +86,10 @@ class Kube:
             raise
 
     async def list(
-        self, kind: str, namespace: str, *, selector: str = "", name: str = ""
+        self, kind: str, namespace: str, *, selector: str = "", name: str = "", page_size: int = PAGE
     ) -> AsyncIterator[Manifest]:
         """A consistent read: it holds every write that ended before it began."""
-        query = {"labelSelector": selector, "limit": str(PAGE)}
+        query = {"labelSelector": selector, "limit": str(page_size)}
         if name:
             query["fieldSelector"] = f"metadata.name={name}"
         while True:

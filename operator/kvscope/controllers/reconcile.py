@@ -20,6 +20,7 @@ from kvscope.controllers.gather import ACCESS, CHILDREN, COLLECTIONS, Collection
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.memory import compact
 from kvscope.controllers.polling import Poller
+from kvscope.controllers.priority import RightOfWay
 from kvscope.controllers.reporting import Reporter
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.root_key import RootKey
@@ -48,18 +49,20 @@ class Context:
     root_key: RootKey
     resolvers: Resolvers
     watch_health: WatchHealth
+    right_of_way: RightOfWay
     # Routine work takes turns, so that a revocation, which takes none, finds the CPU and the API free.
     reconcile_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
     status_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
 
 
 class Reconciler:
-    def __init__(self, context: Context, namespace: str) -> None:
+    def __init__(self, context: Context, namespace: str, snapshot: Snapshot) -> None:
         self._context = context
         self._namespace = namespace
         self._woken = asyncio.Event()
         self._urgent = asyncio.Event()
-        self._snapshot = Snapshot(context.kube, namespace)
+        self._access_alone = False
+        self._snapshot = snapshot
         self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
         self._confirmer = Confirmer(context.kube, namespace, wake=self.wake)
         self._applier = Applier(context.kube, namespace)
@@ -73,6 +76,13 @@ class Reconciler:
     def wake(self) -> None:
         self._woken.set()
 
+    def hurry(self, *, access_alone: bool = False) -> None:
+        """Access may have changed. With `access_alone`, the rest of the plan waits for a turn of its own."""
+        self._access_alone |= access_alone
+        self._context.right_of_way.claim(self)
+        self._urgent.set()
+        self.wake()
+
     def refresh(self, *collections: Collection) -> None:
         self._snapshot.invalidate(*collections)
         self.wake()
@@ -82,7 +92,7 @@ class Reconciler:
             self._snapshot.touch(collection, manifest["metadata"]["name"])
             self.wake()
             if collection in ACCESS:
-                self._urgent.set()
+                self.hurry()
             elif collection in CHILDREN and not manifest["metadata"].get("ownerReferences"):
                 # Its owner may be on its way out, and must be seen so before the child is adopted again.
                 self.refresh(Collection("CacheNamespace"))
@@ -96,16 +106,22 @@ class Reconciler:
                     self._woken.clear()
                     self._urgent.clear()
                     succeeded = await self._attempt()
+                    self._yield_way()
                 if succeeded and not self.resources and not self._woken.is_set():
                     return
                 retry = 0.0 if succeeded else min(retry * 2 or 0.25, _LONGEST_RETRY)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), retry or None)
         finally:
+            self._context.right_of_way.release(self)
             resync.cancel()
             self._poller.keep({})
             self._confirmer.expect({})
             self._reporter.close()
+
+    def _yield_way(self) -> None:
+        if not self._urgent.is_set():
+            self._context.right_of_way.release(self)
 
     async def _resync(self) -> None:
         for count in itertools.count(1):
@@ -116,7 +132,16 @@ class Reconciler:
     async def _turn(self) -> AsyncIterator[None]:
         """Waits for a turn, unless access changes meanwhile."""
         turns = self._context.reconcile_turns
-        turn, urgent = asyncio.create_task(turns.acquire()), asyncio.create_task(self._urgent.wait())
+
+        async def acquire() -> None:
+            await turns.acquire()
+            try:
+                await self._context.right_of_way.give_way()
+            except asyncio.CancelledError:
+                turns.release()
+                raise
+
+        turn, urgent = asyncio.create_task(acquire()), asyncio.create_task(self._urgent.wait())
         try:
             await asyncio.wait((turn, urgent), return_when=asyncio.FIRST_COMPLETED)
             yield
@@ -140,7 +165,14 @@ class Reconciler:
         world = await self._gather()
         # In a thread, so that a namespace with thousands of Tenants does not stop the others' clocks.
         plan = await asyncio.to_thread(plan_namespace, world)
-        failures = await self._apply(plan)
+        failures = await self._apply_policy(plan)
+        self._yield_way()
+        if self._access_alone:
+            self._access_alone = False
+            # A write that failed may carry a revocation.
+            (self.hurry if failures else self.wake)()
+            return True
+        failures = await self._apply_rest(plan) | failures
         statuses = await asyncio.to_thread(lambda: [(r, compact(status)) for r, status in plan.statuses()])
         for resource, status in reversed(statuses):
             self._reporter.report(resource, status)
@@ -180,13 +212,15 @@ class Reconciler:
         self._reporter.keep({resource.uid for resource in self.resources})
         return world
 
-    async def _apply(self, plan: Plan) -> dict[str, Verdict]:
-        """Policy first, for every CacheNamespace. The rest gives way when access changes again."""
+    async def _apply_policy(self, plan: Plan) -> dict[str, Verdict]:
         servings = list(plan.servings.values())
         outcomes = await asyncio.gather(*(self._write(s.policy_writes) for s in servings))
-        failures = {s.cache.uid: failure for s, failure in zip(servings, outcomes, strict=True) if failure}
         self._confirmer.expect({uid: e for s in servings for uid, e in s.expectations.items()})
+        return {s.cache.uid: failure for s, failure in zip(servings, outcomes, strict=True) if failure}
 
+    async def _apply_rest(self, plan: Plan) -> dict[str, Verdict]:
+        """Gives way when access changes again."""
+        servings, failures = plan.servings.values(), dict[str, Verdict]()
         # Those that failed go last, so that they cannot keep the others from ever being reached.
         waiting = sorted((s for s in servings if s.writes), key=lambda s: s.cache.uid in self._failures)
         while waiting:

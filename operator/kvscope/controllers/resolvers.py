@@ -10,6 +10,7 @@ from typing import Any
 
 from kvscope.api.base import seconds
 from kvscope.controllers.kube import ApiError, Kube
+from kvscope.controllers.priority import RightOfWay
 from kvscope.controllers.settings import Settings
 from kvscope.controllers.source_jobs import resolve_in_job
 from kvscope.plan.core.lookups import ContentLookup, ImageLookup, KeysLookup, Lookup, artifact_of
@@ -23,7 +24,8 @@ _CALLS_PER_HOST = 16
 
 
 class Resolvers:
-    def __init__(self, kube: Kube, settings: Settings) -> None:
+    def __init__(self, kube: Kube, settings: Settings, right_of_way: RightOfWay | None = None) -> None:
+        self._right_of_way = right_of_way or RightOfWay()
         self._kube = kube
         self._settings = settings
         self._slots: dict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_CALLS_PER_HOST))
@@ -98,5 +100,6 @@ class Resolvers:
                     future.set_exception(error)
 
         async with self._slots[host]:
+            await self._right_of_way.give_way()
             threading.Thread(target=run, daemon=True).start()
             return await asyncio.wrap_future(future)

@@ -17,6 +17,7 @@ from kvscope.controllers import memory, metrics, server, watches
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.leader import Election
 from kvscope.controllers.namespaces import Namespaces
+from kvscope.controllers.priority import RightOfWay
 from kvscope.controllers.reconcile import Context
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.root_key import RootKey
@@ -54,7 +55,9 @@ async def run(settings: Settings) -> None:
 
         root_key = RootKey(kube, settings.operator_namespace)
         await root_key.load()
-        namespaces = Namespaces(Context(kube, settings, root_key, Resolvers(kube, settings), health))
+        right_of_way = RightOfWay()
+        resolvers = Resolvers(kube, settings, right_of_way)
+        namespaces = Namespaces(Context(kube, settings, root_key, resolvers, health, right_of_way))
         REGISTRY.register(metrics.ResourceCollector(namespaces.resources))
         stack.push_async_callback(namespaces.close)
         await _first_of(
@@ -65,7 +68,7 @@ async def run(settings: Settings) -> None:
 
 
 async def _watch(namespaces: Namespaces, settings: Settings, stop: asyncio.Event) -> None:
-    registry, kopf_settings = watches.configure(namespaces.notify)
+    registry, kopf_settings = watches.configure(namespaces.notify, namespaces.watching)
 
     @kopf.on.cleanup(registry=registry)
     async def close(**_: Any) -> None:

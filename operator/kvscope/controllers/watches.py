@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import aiohttp
 import kopf
 
 from kvscope.api import names
@@ -17,6 +18,8 @@ _WATCH_SECONDS = 60
 
 Notify = Callable[[Collection, Mapping[str, Any], str | None], None]
 """Told a collection, an object in it, and the event's type, which is None when a watch starts afresh."""
+Watching = Callable[[str, str], None]
+"""Told a kind and a namespace (empty for all) once its first watch will miss no change."""
 
 
 class WatchHealth:
@@ -52,7 +55,34 @@ class _NoDiffs(kopf.DiffBaseStorage):
         pass
 
 
-def configure(notify: Notify) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
+class _FirstListings:
+    """Makes kopf's first listing of each kind an empty one, which only says where its watch begins.
+
+    kopf would hand over thousands of objects one by one before it watched, and they are read anyway.
+    """
+
+    def __init__(self, watching: Watching) -> None:
+        self._watching = watching
+        self._kinds = {plural: kind for kind, (_, plural) in RESOURCES.items()}
+        self._done: set[str] = set()
+
+    async def __call__(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        url = request.url
+        if "limit" not in url.query or url.name not in self._kinds or url.path in self._done:
+            return await send(request)
+        # No object can have this name. The server's cache may answer: a watch that begins early is safe.
+        request.url = url.update_query(fieldSelector="metadata.name=-", resourceVersion="0")
+        response = await send(request)
+        if response.ok:
+            await response.read()
+            self._done.add(url.path)
+            self._watching(self._kinds[url.name], url.parts[-2] if url.parts[-3] == "namespaces" else "")
+        return response
+
+
+def configure(notify: Notify, watching: Watching) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
     # Without this, kopf needs cluster-wide rights to watch namespaces and CRDs.
@@ -67,7 +97,11 @@ def configure(notify: Notify) -> tuple[kopf.OperatorRegistry, kopf.OperatorSetti
     settings.networking.request_timeout = 60
     # An idle worker holds on to its last event.
     settings.queueing.idle_timeout = 0.05
-    kopf.on.login(registry=registry)(_login)
+    skip_first_listing = _FirstListings(watching)
+
+    @kopf.on.login(registry=registry)
+    async def login(**_: Any) -> kopf.AiohttpSession:
+        return await _login(skip_first_listing)
 
     for collection in COLLECTIONS:
         if collection == BUNDLES:
@@ -83,11 +117,11 @@ def configure(notify: Notify) -> tuple[kopf.OperatorRegistry, kopf.OperatorSetti
     return registry, settings
 
 
-async def _login(**_: Any) -> kopf.ConnectionInfo:
+async def _login(middleware: _FirstListings) -> kopf.AiohttpSession:
     """kopf's own login prefers a pod's account to KUBECONFIG, and could watch another cluster than ours."""
     configuration = await load_configuration()
     bearer = (await configuration.auth_settings()).get("BearerToken")
-    return kopf.ConnectionInfo(
+    info = kopf.ConnectionInfo(
         server=configuration.host,
         ca_path=configuration.ssl_ca_cert,
         insecure=not configuration.verify_ssl,
@@ -95,6 +129,12 @@ async def _login(**_: Any) -> kopf.ConnectionInfo:
         certificate_path=configuration.cert_file,
         private_key_path=configuration.key_file,
     )
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=info.as_ssl_context()),
+        headers=info.as_http_headers(),
+        middlewares=[middleware],
+    )
+    return kopf.AiohttpSession(server=info.server, aiohttp_session=session)
 
 
 def _handler(collection: Collection, notify: Notify) -> Any:

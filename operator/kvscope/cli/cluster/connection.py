@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kubernetes.aio.client.api_client import ApiClient
 
@@ -93,10 +93,10 @@ class _Partial(Kube):
         self._collections = collections
 
     async def list(
-        self, kind: str, namespace: str, *, selector: str = "", name: str = ""
+        self, kind: str, namespace: str, *, selector: str = "", **options: Any
     ) -> AsyncIterator[Manifest]:
         if (kind, selector) in self._collections:
-            async for manifest in self._kube.list(kind, namespace, selector=selector, name=name):
+            async for manifest in self._kube.list(kind, namespace, selector=selector, **options):
                 yield manifest
 
 
