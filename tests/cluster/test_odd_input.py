@@ -7,7 +7,7 @@ import json
 import random
 import time
 
-import httpx
+import httpx2
 import pytest
 
 from kvscope.api import names
@@ -92,7 +92,7 @@ def scene(plane, empty_stage, tmp_path):
     headers = {"Authorization": f"Bearer {plane.token}"}
     only_the_hub = empty_stage.hub.url.removeprefix("http://")
     with (
-        httpx.Client(base_url=plane.url, verify=plane.ssl_context(), headers=headers, timeout=60) as api,
+        httpx2.Client(base_url=plane.url, verify=plane.ssl_context(), headers=headers, timeout=60) as api,
         ApiProxy(plane, tmp_path) as proxy,
         Operator(proxy.kubeconfig, tmp_path / "operator.log", allowed_endpoints=only_the_hub) as operator,
     ):
