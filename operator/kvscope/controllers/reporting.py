@@ -30,8 +30,8 @@ class _Note:
     after: Resource
     written: float | None = None
     queued: float = field(default_factory=time.monotonic)
-    pause: float = _FIRST_RETRY
-    """Before the next attempt, should this one fail."""
+    pause: float = 0.0
+    """Since the last attempt, which failed."""
 
 
 class Reporter:
@@ -121,8 +121,8 @@ class Reporter:
             metrics.ERRORS.labels("status").inc()
             cause = error if isinstance(error, ApiError) else trace_of(error)
             logger.warning("the status of %s %s was not written: %s", note.after.kind, note.after.name, cause)
+        note.pause = min(note.pause * 2 or _FIRST_RETRY, _LAST_RETRY)
         asyncio.get_running_loop().call_later(note.pause, self._enqueue, note)
-        note.pause = min(note.pause * 2, _LAST_RETRY)
 
     def _is_held(self, note: _Note) -> bool:
         """While reconciles queue for a turn, the next step is likely to replace this one."""

@@ -1,6 +1,8 @@
 import asyncio
+from collections import Counter
 
 from kvscope.api.tenant import Tenant, TenantStatus
+from kvscope.controllers.kube import ApiError
 from kvscope.controllers.reporting import Reporter
 from kvscope.plan.core.verdicts import ready, summarise, waiting
 
@@ -58,3 +60,26 @@ async def test_a_backlog_holds_back_only_steps_on_the_way_and_only_while_it_last
         while len(kube.written) < 3:
             await asyncio.sleep(0.05)
     assert kube.written[2:] == [("on-its-way", "NotConfirmed")]
+
+
+async def test_statuses_that_cannot_be_written_hold_no_writer_and_end_with_their_objects(monkeypatch):
+    monkeypatch.setattr("kvscope.controllers.reporting._FIRST_RETRY", 0.0)
+    kube, tries = Recorder(), Counter()
+
+    async def apply(manifest, *, subresource):
+        tries[name := manifest["metadata"]["name"]] += 1
+        if name != "alive":
+            raise ApiError(404, "not found")
+
+    kube.apply = apply
+    reporter = Reporter(kube, turns=asyncio.Semaphore(8), backlog=lambda: False, wake=lambda: None)
+    for name in ("alive", *map(str, range(20))):
+        reporter.report(tenant(name), status(tenant(name), READY))
+    while tries["0"] < 3:
+        await asyncio.sleep(0)
+    assert tries["alive"] == 1
+    reporter.keep({"alive"})
+    before = tries.total()
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert tries.total() == before
