@@ -143,6 +143,7 @@ class StandIn:
                 for r in adapter.revisions
             }
             fields = {"serial": pod.bundle.serial, "adapters": adapters, "blocks": 64, "block_size": 32}
+            fields["key_misses"] = pod.policy.key_misses()
             return web.Response(text=contract.PodReport(**fields | pod.report).model_dump_json())
 
         return status

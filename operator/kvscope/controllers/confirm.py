@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import httpx2
 
@@ -25,13 +25,17 @@ class _Watch:
     expected: Expectation
     task: asyncio.Task[None] | None = None
     behind_since: float | None = None
+    key_misses: dict[str, float] = field(default_factory=dict)
 
 
 class Confirmer:
-    def __init__(self, kube: Kube, namespace: str, *, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, kube: Kube, namespace: str, *, wake: Callable[[], None], refetch: Callable[[str], None]
+    ) -> None:
         self._kube = kube
         self._namespace = namespace
         self._wake = wake
+        self._refetch = refetch
         self._watches: dict[str, _Watch] = {}
         self.contacts: dict[str, Contact] = {}
 
@@ -70,10 +74,20 @@ class Confirmer:
             contact = self._judge(
                 watch, await self._call(client, expected, wait=wait, last=report), last=report
             )
+            contact = self._take_key_misses(watch, contact)
             if contact != before:
                 self.contacts[uid] = contact
                 self._wake()
             await asyncio.sleep(_period(expected, contact) - (time.monotonic() - started))
+
+    def _take_key_misses(self, watch: _Watch, contact: Contact) -> Contact:
+        """They are kept from the plan, or callers without credentials could have it run at will."""
+        if not (contact.report and (misses := contact.report.key_misses)):
+            return contact
+        for name, _ in misses.items() - watch.key_misses.items():
+            self._refetch(name)
+        watch.key_misses = misses
+        return replace(contact, report=contact.report.model_copy(update={"key_misses": {}}))
 
     def _judge(self, watch: _Watch, contact: Contact, *, last: PodReport | None) -> Contact:
         now, report = time.monotonic(), contact.report

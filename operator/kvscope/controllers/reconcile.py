@@ -64,7 +64,9 @@ class Reconciler:
         self._access_alone = False
         self._snapshot = snapshot
         self._poller = Poller(partial(context.resolvers.resolve, namespace), wake=self.wake)
-        self._confirmer = Confirmer(context.kube, namespace, wake=self.wake)
+        self._confirmer = Confirmer(
+            context.kube, namespace, wake=self.wake, refetch=self._poller.refetch_keys
+        )
         self._applier = Applier(context.kube, namespace)
         self._reporter = Reporter(
             context.kube, turns=context.status_turns, backlog=context.reconcile_turns.locked, wake=self.wake

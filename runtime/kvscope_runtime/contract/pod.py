@@ -76,6 +76,8 @@ class PodReport(Document):
     public_prefixes: dict[str, Progress] = {}
     blocks: int | None = None
     block_size: int | None = None
+    key_misses: dict[str, float] = {}
+    """For a key set of the bundle, when a token last named a key that it lacks."""
     guarantee_scale: float = 1.0
     """Below 1 when guarantees add up to more than the pool."""
     features: tuple[str, ...] = FIRST_RELEASE

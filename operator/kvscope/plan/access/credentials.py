@@ -13,7 +13,7 @@ from kvscope.plan.core.lookups import KeysLookup
 from kvscope.plan.core.verdicts import Blocked, Caution, Verdict, listing, stalled, waiting
 from kvscope.plan.core.world import World
 from kvscope_runtime.contract.bundle import TokenRule
-from kvscope_runtime.contract.encoding import canonical, digest_of, short
+from kvscope_runtime.contract.encoding import canonical, digest_of
 
 FETCHING_KEYS = waiting("FetchingKeys", "fetching the issuer's keys")
 _KEYS_INTERVAL = 300.0
@@ -173,7 +173,7 @@ class _Reader:
 
     def _fetched(self, lookup: KeysLookup, proofs: Proofs) -> str | None:
         """While an issuer is down, its last keys stay in force. An empty set is an answer like any other."""
-        name = short(digest_of([lookup.issuer, lookup.jwks_uri, lookup.ca]))
+        name = lookup.name
         issuer = lookup.issuer or "the cluster"
         if name not in self._failures:
             answer = self._world.ask(lookup)

@@ -9,7 +9,7 @@ from pydantic import Field
 from kvscope.api.source import Pin, SourceSpec
 from kvscope.plan.core.verdicts import Verdict
 from kvscope_runtime.contract.artifacts import Access, Artifact
-from kvscope_runtime.contract.encoding import Document, digest_of
+from kvscope_runtime.contract.encoding import Document, digest_of, short
 from kvscope_runtime.contract.files import File, Role
 
 
@@ -47,6 +47,11 @@ class KeysLookup(Lookup):
     issuer: str | None = None
     jwks_uri: str | None = None
     ca: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Of its key set in a bundle."""
+        return short(digest_of([self.issuer, self.jwks_uri, self.ca]))
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Authenticator:
         """The tenants' keys that have been used, so at most one entry for each in the bundle."""
         rules = [(rule, holder) for holder, declared in holders for rule in declared.tokens]
         self._tokens = TokenIndex(rules, bundle.key_sets)
+        self.key_misses = self._tokens.misses
         self._named = {
             gateway.name: _names(bundle, bundle.tenants if gateway.tenants is None else gateway.tenants)
             for gateway in bundle.gateways

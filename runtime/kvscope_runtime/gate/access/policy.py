@@ -29,6 +29,9 @@ class Policy:
     def authenticate(self, headers: RequestHeaders, *, now: float) -> Caller:
         return self._authenticator.authenticate(headers, now=now)
 
+    def key_misses(self) -> dict[str, float]:
+        return self._authenticator.key_misses.copy()
+
     def admit(self, caller: Caller) -> Grant:
         tenant = self.bundle.tenants[caller.tenant]
         if tenant.scope is None or (scope := self.bundle.scopes.get(tenant.scope)) is None:

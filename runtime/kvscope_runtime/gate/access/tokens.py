@@ -46,6 +46,8 @@ class TokenIndex(Generic[Holder]):
         self, rules: Sequence[tuple[TokenRule, Holder]], key_sets: dict[str, dict[str, Any]]
     ) -> None:
         self._key_sets = key_sets
+        self.misses: dict[str, float] = {}
+        """`PodReport.key_misses`. Anyone can cause a miss, so nothing of the token is kept."""
         self._verified: dict[bytes, Verified[Holder]] = {}
         self._rules: dict[tuple[str, str], dict[Claim, list[tuple[TokenRule, Holder]]]] = {}
         uses = Counter(claim for rule, _ in rules for claim in rule.claims.items())
@@ -59,7 +61,7 @@ class TokenIndex(Generic[Holder]):
         """None unless some rule accepts the token."""
         if not self._rules or token.count(b".") != 2:
             return None
-        verified = self._verified.get(token) or self._verify(token)
+        verified = self._verified.get(token) or self._verify(token, now)
         if verified is None:
             return None
         if not now < verified.expires:
@@ -70,7 +72,7 @@ class TokenIndex(Generic[Holder]):
             self._verified[token] = verified
         return verified
 
-    def _verify(self, token: bytes) -> Verified[Holder] | None:
+    def _verify(self, token: bytes, now: float) -> Verified[Holder] | None:
         try:
             unverified = jwt.decode_complete(token, options={"verify_signature": False})
         except (jwt.PyJWTError, RecursionError):
@@ -85,7 +87,7 @@ class TokenIndex(Generic[Holder]):
         signed: dict[str, bool] = {}
         for rule, holder in self._matching(issuer, claims):
             if rule.key_set not in signed:
-                signed[rule.key_set] = self._is_signed(token, unverified["header"], rule)
+                signed[rule.key_set] = self._is_signed(token, unverified["header"], rule, now)
             if signed[rule.key_set]:
                 holders.add(holder)
         return Verified(frozenset(holders), issuer, subject, expires) if holders else None
@@ -97,11 +99,12 @@ class TokenIndex(Generic[Holder]):
                 for claim in (_ANY, *held):
                     yield from (pair for pair in by_claim.get(claim, ()) if pair[0].claims.items() <= held)
 
-    def _is_signed(self, token: bytes, header: dict[str, Any], rule: TokenRule) -> bool:
+    def _is_signed(self, token: bytes, header: dict[str, Any], rule: TokenRule, now: float) -> bool:
         algorithm = header.get("alg")
         if algorithm not in ALGORITHMS:
             return False
-        for key in self._keys(rule.key_set, header):
+        keys = self._keys(rule.key_set, header)
+        for key in keys:
             # A key that is malformed, or of another type than the algorithm's, is passed over.
             with contextlib.suppress(jwt.PyJWTError, ValueError, TypeError, KeyError, OverflowError):
                 jwt.decode(
@@ -115,6 +118,8 @@ class TokenIndex(Generic[Holder]):
                     options={"require": ["exp", "sub"], "verify_exp": False},
                 )
                 return True
+        if not any("kid" in header and "kid" in key for key in keys):
+            self.misses[rule.key_set] = now
         return False
 
     def _keys(self, key_set: str, header: dict[str, Any]) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.access.headers import RequestHeaders
 from kvscope_runtime.gate.access.policy import Policy
 from tests.support import bundles
+from tests.support.callers import salt_of
 
 ISSUER = "https://login.example.com"
 KEYS = {
@@ -268,3 +269,13 @@ def test_a_gateways_users_are_never_taken_for_one_principal():
     assert apart.admit(caller(apart, PROXY, ("x-tenant", "a"), ("x-user", "ann"))).scope_name == "s"
     with pytest.raises(Refusal, match="must name one"):
         apart.admit(caller(apart, PROXY, ("x-tenant", "a")))
+
+
+def test_an_unknown_key_is_noted_by_its_set_alone_and_only_for_a_token_that_fits_a_rule():
+    held = policy(a=rule(org="acme"))
+    for refused in (token(key=STRANGER), jwt.encode(claims(org="other"), STRANGER, "ES256", {"kid": "new"})):
+        assert salt_of(held, refused) == 401
+    assert isinstance(salt_of(held, token()), str) and not held.key_misses()
+    for number in range(50):
+        assert salt_of(held, jwt.encode(claims(), STRANGER, "ES256", {"kid": str(number)})) == 401
+    assert list(held.key_misses()) == ["login"]
