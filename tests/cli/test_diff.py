@@ -162,6 +162,12 @@ def test_invalid_files_are_an_error_and_not_a_difference(stage, cli):
     assert "SharingPolicy pair: spec.scope" in result.stderr
 
 
+@pytest.mark.parametrize(("labels", "cause"), [({"org": None}, "org: is null"), ({}, "matchLabels empty")])
+def test_a_selector_that_the_api_server_would_refuse_is_an_error(stage, cli, labels, cause):
+    files = edited(stage, pair={"tenantSelector": {"matchLabels": labels}})
+    assert cause in cli("diff", "-f", "-", stdin=as_stream(*files), code=2).stderr
+
+
 @pytest.mark.parametrize("server_side", [False, True])
 def test_a_field_left_out_goes_only_if_an_apply_set_it(stage, cli, server_side):
     name = f"spare-{int(server_side)}"

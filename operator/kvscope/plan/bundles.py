@@ -67,10 +67,17 @@ def issue_bundles(
         }
         return BundleSet(draft.bundle.model_copy(update=access), draft.fetch, draft.ledger)
 
-    limit = MAX_CREDENTIALS
+    limit, spare_served = MAX_CREDENTIALS, False
     while True:
         roster = build_roster(
-            cache, world, directory, sharing, key_salt=key_salt, previous=previous, limit=limit
+            cache,
+            world,
+            directory,
+            sharing,
+            key_salt=key_salt,
+            previous=previous,
+            limit=limit,
+            spare_served=spare_served,
         )
         used = {tenant.scope for tenant in roster.tenants.values()}
         issue = Issue(roster, {name: scope for name, scope in scopes.items() if name in used})
@@ -82,8 +89,11 @@ def issue_bundles(
                 issue.bundles[identity] = _stamped(wanted, serial, world.now)
                 issue.unwritten[identity] = issue.bundles[identity].pack()
         # A Secret that is too large could not be written, and would block every revocation.
-        if limit == 0 or all(size_of(entries) <= MAX_BYTES for entries in issue.unwritten.values()):
+        fits = all(size_of(entries) <= MAX_BYTES for entries in issue.unwritten.values())
+        if fits or not (limit or spare_served):
             return issue
+        # Those who are served lose their place only once every addition has been held back.
+        spare_served = limit == MAX_CREDENTIALS or (spare_served and 0 < roster.count <= limit)
         limit = min(limit, roster.count) * 9 // 10
 
 

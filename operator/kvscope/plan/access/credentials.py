@@ -18,8 +18,8 @@ from kvscope_runtime.contract.encoding import canonical, digest_of
 FETCHING_KEYS = waiting("FetchingKeys", "fetching the issuer's keys")
 _KEYS_INTERVAL = 300.0
 _STRONG_KEY, _LONGEST_KEY = 16, 1024
-_KEY_SET_BYTES = 64 * 1024
-"""For one Tenant or gateway, so that its issuer cannot fill the bundle."""
+_OIDC_BYTES = 64 * 1024
+"""For one Tenant or gateway, so that neither it nor its issuer can fill the bundle."""
 _PRIVATE_MEMBERS = {"d", "k"}
 
 KeySets = dict[str, dict[str, Any]]
@@ -124,9 +124,10 @@ class _Reader:
                 )
 
     def _check_room(self, name: str, oidc: Oidc, proofs: Proofs) -> None:
-        if sum(self._sizes[each] for each in {name, *(r.key_set for r in proofs.tokens)}) > _KEY_SET_BYTES:
-            message = f"with the keys of {oidc.issuer}, its key sets exceed 64 KiB; use fewer or smaller ones"
-            raise Blocked(stalled("InvalidKeySet", message))
+        size = sum(self._sizes[each] for each in {name, *(rule.key_set for rule in proofs.tokens)})
+        if size + len(canonical([oidc.claims, *(rule.claims for rule in proofs.tokens)])) > _OIDC_BYTES:
+            message = f"with {oidc.issuer}, its key sets and claims exceed 64 KiB; use fewer or smaller ones"
+            raise Blocked(stalled("TooLarge", message))
 
     def _keep(self, name: str, key_set: dict[str, Any]) -> None:
         self._sizes[name] = len(canonical(key_set))

@@ -35,7 +35,10 @@ def build_roster(
     key_salt: str,
     previous: Bundle | None,
     limit: int = MAX_CREDENTIALS,
+    spare_served: bool = False,
 ) -> Roster:
+    """With `spare_served`, the limit holds back additions only."""
+
     def digests(proofs: Proofs) -> dict[str, str]:
         return {key_digest(key, salt=key_salt): principal for key, principal in proofs.keys.items()}
 
@@ -51,7 +54,7 @@ def build_roster(
         )
         for index, (spec, proofs) in enumerate(zip(cache.spec.gateways, gateway_proofs, strict=True))
         # With no room at all, even their key sets must go, or nothing could be written.
-        if limit
+        if limit or spare_served
     )
     # A pod can refuse what fits two Tenants only if it knows both, admitted or not.
     rivals = directory.rivals([*gateway_proofs, *(directory.tenants[name] for name in sharing.scope_of)])
@@ -70,7 +73,11 @@ def build_roster(
     refused: list[str] = []
     if reserved + _count(tenants) > limit:
         fitting = _fit(
-            tenants, previous.tenants if previous else {}, rivals=rivals, room=max(limit - reserved, 0)
+            tenants,
+            previous.tenants if previous else {},
+            rivals=rivals,
+            room=max(limit - reserved, 0),
+            spare_served=spare_served,
         )
         refused = [name for name, tenant in tenants.items() if tenant.scope and fitting.get(name) != tenant]
         tenants = fitting
@@ -95,7 +102,12 @@ def _count(tenants: dict[str, Tenant]) -> int:
 
 
 def _fit(
-    tenants: dict[str, Tenant], previous: dict[str, Tenant], *, rivals: set[str], room: int
+    tenants: dict[str, Tenant],
+    previous: dict[str, Tenant],
+    *,
+    rivals: set[str],
+    room: int,
+    spare_served: bool,
 ) -> dict[str, Tenant]:
     """Those who are served keep their place; then come new callers, and last those who would get 403."""
 
@@ -110,6 +122,8 @@ def _fit(
         return int(not (last and last.scope and credential in _credentials(last)))
 
     entries = [(name, credential) for name, tenant in tenants.items() for credential in _credentials(tenant)]
+    if spare_served:
+        room = max(room, sum(rank(entry) == 0 for entry in entries))
     kept: dict[str, list[_Credential]] = {}
     for name, credential in sorted(entries, key=rank)[:room]:
         kept.setdefault(name, []).append(credential)

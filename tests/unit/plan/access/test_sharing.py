@@ -203,3 +203,15 @@ def test_a_bundle_never_outgrows_its_secret(sim, monkeypatch):
     assert sum(map(len, sim.settle().bundles().pack().values())) <= 8000
     assert sim.status("CacheNamespace", "chat", "CredentialLimit")["reason"] == "TooManyCredentials"
     assert isinstance(sim.salt("old"), str)
+
+
+def test_an_addition_that_overfills_the_bundle_takes_no_served_tenants_place(sim, monkeypatch):
+    monkeypatch.setattr(bundles, "MAX_BYTES", 20_000)
+    served = [f"t{n}" for n in range(30)]
+    oidc = {"issuer": "https://i", "audience": "a", "jwks": json.dumps(KEYS)}
+    sim.serve(*served).apply(
+        resource("Tenant", "a", oidc=[oidc | {"claims": {"c": secrets.token_hex(20_000)}}])
+    )
+    assert sim.settle().status("Tenant", "a")["reason"] == "TooManyCredentials"
+    assert sim.patch("Tenant", "t0", spec={"suspend": True}).settle().salt("t0") in (401, 403)
+    assert all(isinstance(sim.salt(name), str) for name in served[1:])
