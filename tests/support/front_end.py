@@ -68,6 +68,7 @@ class SchedulerOnlyCore(Rig):
         return ("generate",)
 
     add_lora_async = remove_lora_async = mock.AsyncMock()
+    collective_rpc_async = mock.AsyncMock(return_value=[])
     shutdown = mock.Mock()
 
 

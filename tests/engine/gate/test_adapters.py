@@ -4,15 +4,18 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from kvscope.sandbox.weights import random_adapter
+from kvscope.sandbox.weights import random_adapter, random_matrix, safetensors
 from kvscope_runtime.contract.artifacts import FetchFailure
 from kvscope_runtime.contract.pod import artifact_dir, failure_file
 from tests.support import bundles
 from tests.support.engine import cached, reason, text
 from tests.support.models import CONFIG, tiny_adapter
 from tests.support.waiting import eventually
+
+WEIGHTS = "adapter_model.safetensors"
 
 
 def test_a_swap_retires_only_that_adapters_state(pod):
@@ -78,6 +81,38 @@ def test_a_base_request_in_a_batch_with_an_adapters_gets_none_of_its_weights(pod
         next(lines)
         assert base() == (0, pytest.approx(alone, abs=1e-3))
     assert base() == (96, pytest.approx(alone, abs=1e-3))
+
+
+def with_head(files, seed):
+    """The adapter changes the output layer too."""
+    random, name = np.random.default_rng(seed), "base_model.model.lm_head"
+    tensors = {
+        f"{name}.lora_A.weight": random_matrix(random, 8, CONFIG["hidden_size"]),
+        f"{name}.lora_B.weight": random_matrix(random, CONFIG["vocab_size"], 8, gain=0.2),
+    }
+    settings = json.loads(files["adapter_config.json"]) | {"target_modules": ["lm_head"]}
+    return {"adapter_config.json": json.dumps(settings).encode(), WEIGHTS: safetensors(tensors)}
+
+
+def test_a_prompts_logprobs_come_from_its_own_adapter_in_any_batch(pod):
+    digests = {name: pod.add_content(with_head(tiny_adapter(), seed)) for seed, name in enumerate("xy")}
+    pod.apply(**bundles.private("a", "b"), adapters=[bundles.adapter(*each) for each in digests.items()])
+    prompt, expected = text(8), {}
+    for model in (bundles.MODEL, "x"):
+        # Sampled tokens take another path through the output layer, which vLLM gets right.
+        choice = pod.complete("a", prompt, model=model, max_tokens=6, logprobs=0).json()["choices"][0]
+        expected[model] = prompt + choice["text"], choice["logprobs"]["token_logprobs"]
+    assert expected["x"][1] != pytest.approx(expected[bundles.MODEL][1], abs=1e-2)
+
+    with pod.stream("b", prompt, model="y", max_tokens=2000) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        for model, (whole, logprobs) in expected.items():
+            response = pod.complete("a", whole, model=model, n=2, temperature=1, prompt_logprobs=0)
+            for choice in response.json()["choices"]:
+                found = [next(iter(each.values()))["logprob"] for each in choice["prompt_logprobs"][-6:]]
+                assert found == pytest.approx(logprobs, abs=1e-3)
+    assert pod.complete("a", "hello world", n=2, temperature=1, prompt_logprobs=1).status_code == 200
 
 
 def test_swaps_under_traffic_lose_no_request(pod):

@@ -290,5 +290,18 @@ CPU_LORA = Hook(
     ),
     only_for="CPU builds before 0.35, with adapters on",
 )
+PROMPT_LOGITS = Hook(
+    "prompt-logits",
+    "worker",
+    "a prompt's log probabilities are computed with its own adapter",
+    patches=(
+        "runner._set_active_loras(prompt_lora_mapping, token_lora_mapping, lora_requests)",
+        "runner.model.compute_logits",
+        "first_runner._get_prompt_logprobs_dict(hidden_states)",
+        "scorer.compute_prompt_logprobs(logits_fn, hidden_states)",
+        "scorer.compute_prompt_token_id_logprobs(logits_fn, hidden_states)",
+    ),
+    only_for="models that generate text, with adapters on",
+)
 
 REGISTRY = {hook.name: hook for hook in globals().values() if isinstance(hook, Hook)}

@@ -15,18 +15,26 @@ from vllm.lora.punica_wrapper import punica_cpu
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.hooks import CPU_LORA
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
+from kvscope_runtime.vllm_bridge.worker.prompt_logits import PromptLogits
 
 _patches = Patches()
 
 
 class Extension:
+    model_runner: Any
+
+    def kvscope_attach(self) -> None:
+        if self.model_runner.model_config.runner_type == "generate":
+            _patches.roots["runner"] = self.model_runner
+            PromptLogits(self.model_runner, _patches)
+
     def kvscope_missing_hooks(self) -> bytes:
         """Has vLLM's own wrapper run a token without an adapter, beside weights that would show."""
         wrapper = punica_cpu.PunicaWrapperCPU(1, 1, "cpu")
         wrapper._token_lora_indices[0], wrapper.indices_len[0] = -1, 1
         wrapper._update_prefill_metadata(torch.tensor([-1]))
         wrapper.no_lora = False
-        inputs, weights, outputs = torch.ones(1, 1), torch.ones(1, 1, 1, 1), torch.zeros(1, 1)
+        inputs, weights, outputs = torch.ones(1, 1), torch.full((1, 1, 1, 1), torch.nan), torch.zeros(1, 1)
         for wrapper.is_prefill in (False, True):
             wrapper._apply_shrink(outputs, inputs, weights, 1.0)
             wrapper._apply_expand(outputs, inputs, weights, 0, 1)
@@ -40,7 +48,10 @@ class Extension:
 def _masked(operation: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(operation)
     def masked(inputs: Any, weights: Any, outputs: Any, slots: Any, *args: Any, **kwargs: Any) -> None:
-        operation(inputs * (slots >= 0).unsqueeze(-1), weights, outputs, slots, *args, **kwargs)
+        # Selected, not multiplied: zero times a NaN or an infinity is a NaN.
+        before = outputs.clone()
+        operation(inputs, weights, outputs, slots, *args, **kwargs)
+        outputs.copy_(torch.where((slots >= 0).unsqueeze(-1), outputs, before))
 
     return masked
 
