@@ -60,8 +60,11 @@ def tiny_model(seed=0, *, chat_template=CHAT_TEMPLATE, **config):
     }
 
 
-def tiny_adapter(seed=0, *, rank=8):
-    return random_adapter(CONFIG, seed=seed, rank=rank)
+def tiny_adapter(seed=0, *, rank=8, **settings):
+    """Keywords override those of `adapter_config.json`."""
+    files = random_adapter(CONFIG, seed=seed, rank=rank)
+    config = json.loads(files["adapter_config.json"]) | settings
+    return files | {"adapter_config.json": json.dumps(config).encode()}
 
 
 def write_files(folder, files):

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from vllm import SamplingParams
-from vllm.config import CacheConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import CacheConfig, LoRAConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
@@ -113,6 +113,7 @@ class Rig:
         layout=("full",),
         stock=False,
         caching=True,
+        adapters=False,
     ):
         config = vllm_config(
             block_size=block_size,
@@ -122,6 +123,7 @@ class Rig:
             max_requests=max_requests,
             caching=caching,
         )
+        config.lora_config = LoRAConfig() if adapters else None
         config.cache_config.num_gpu_blocks = blocks + 1
         if not NEWER:
             config.cache_config.mamba_cache_mode = "align" if "mamba" in layout else "none"
@@ -145,6 +147,8 @@ class Rig:
         self.cached_tokens = {}
         """What vLLM reports as usage."""
         self.finished = {}
+        self.overflowing = set()
+        """The requests whose logits hold a NaN."""
         self.stats = None
         self._hasher = get_request_block_hasher(block_size, sha256) if caching else None
         self._stock = stock
@@ -217,7 +221,8 @@ class Rig:
         ids = list(plan.num_scheduled_tokens)
         sampled = [self.sample(self.scheduler.requests[request_id]) for request_id in ids]
         index = {"req_id_to_index": {name: i for i, name in enumerate(ids)}} if _INDEXED else {}
-        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, **index)
+        nans = {each: int(each in self.overflowing) for each in ids} if self.overflowing else None
+        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, num_nans_in_logits=nans, **index)
 
     def sample(self, request):
         return (
@@ -227,7 +232,7 @@ class Rig:
     def receive(self, batch):
         self.stats = batch.scheduler_stats or self.stats
         for output in batch.outputs:
-            if output.trace_headers:
+            if wire.OUTCOME_HEADER in (output.trace_headers or ()):
                 assert output.request_id not in self.outcomes
                 self.outcomes[output.request_id] = wire.decode_outcome(
                     output.trace_headers[wire.OUTCOME_HEADER]

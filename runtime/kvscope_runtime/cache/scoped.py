@@ -23,6 +23,7 @@ from kvscope_runtime.contract.engine import (
     EvictionCause,
     Reason,
     ScopeUsage,
+    retired_names,
 )
 from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, PUBLIC_PREFIXES, without
 
@@ -64,12 +65,12 @@ class ScopedCache:
         self._forget = forget
         self._longest_request = longest_request
         self._sightings = Sightings(blocks=self.blocks, block_size=block_size)
-        self._policy = CachePolicy(scopes={})
+        self.policy = CachePolicy(scopes={})
         self._guarantee_scale = 1.0
 
     def configure(self, policy: CachePolicy) -> list[int]:
         """Purges what the policy no longer lists and applies the rest. Returns the public blocks to unpin."""
-        self._policy = policy
+        self.policy = policy
         self.pool.purge(self.is_retired)
         room = min(int(policy.public_share * self.blocks), self.blocks - self._longest_request)
         unpin = self.public.configure(() if PUBLIC_PREFIXES in self.disabled else policy.public, room=room)
@@ -79,10 +80,7 @@ class ScopedCache:
         return unpin
 
     def is_retired(self, owner: Owner) -> bool:
-        rule = self._policy.scopes.get(owner.scope)
-        if rule is None or rule.generation != owner.generation:
-            return True
-        return bool(owner.adapter_revision) and owner.adapter_revision not in self._policy.adapter_revisions
+        return bool(retired_names(self.policy, owner.scope, owner.generation, owner.adapter_revision))
 
     def account(self, scope: str) -> Account:
         """A stamp may overtake the policy that lists it, so an unlisted scope is cached until the next."""
@@ -207,7 +205,7 @@ class ScopedCache:
         )
 
     def _update_accounts(self) -> None:
-        rules = self._policy.scopes
+        rules = self.policy.scopes
         # An account outlives its scope while requests run, so that their blocks are returned to it.
         self.accounts = {scope: one for scope, one in self.accounts.items() if scope in rules or one.in_use}
         for scope in rules:

@@ -91,6 +91,19 @@ class CachePolicy:
     eviction: Eviction = "LRU"
 
 
+UNPINNED = "unpinned"
+"""Names the blocks of public prefixes that are no longer listed, beside those of `retired_names`."""
+
+
+def retired_names(policy: CachePolicy, scope: str, generation: str, adapter_revision: str) -> set[str]:
+    """For such state, what the policy no longer lists: its scope's generation, its revision, or neither."""
+    rule = policy.scopes.get(scope)
+    names = set() if rule and rule.generation == generation else {f"{scope}@{generation}"}
+    if adapter_revision and adapter_revision not in policy.adapter_revisions:
+        names.add(adapter_revision)
+    return names
+
+
 @dataclass(frozen=True, slots=True)
 class ScopeUsage:
     """In blocks, but for the requests that its budget holds back (`waiting`) or a full engine (`queued`)."""
@@ -135,3 +148,5 @@ class CacheStats:
     guarantee_scale: float
     owner_mismatches: int
     disabled: dict[str, str]
+    overflows: dict[str, int] = field(default_factory=dict)
+    """By adapter revision: the requests that were ended for numbers out of range."""

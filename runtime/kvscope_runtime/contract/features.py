@@ -17,6 +17,8 @@ BUDGETS = "budgets"
 PUBLIC_PREFIXES = "publicPrefixes"
 ADAPTIVE_EVICTION = "adaptiveEviction"
 EXPLANATIONS = "explanations"
+ERASURE = "erasure"
+OVERFLOW_ERRORS = "overflowErrors"
 MEDIA_INPUTS = "mediaInputs"
 MODEL_NAMES = "modelNames"
 SPAN_ATTRIBUTES = "spanAttributes"
@@ -27,7 +29,7 @@ FIRST_RELEASE = (
     *(EXPLANATIONS, MEDIA_INPUTS, MODEL_NAMES, SPAN_ATTRIBUTES),
 )
 """Those of a runtime that reports none. This list never grows."""
-ALL = (*FIRST_RELEASE, FAIR_QUEUE)
+ALL = (*FIRST_RELEASE, FAIR_QUEUE, ERASURE, OVERFLOW_ERRORS)
 
 
 @dataclass(frozen=True)

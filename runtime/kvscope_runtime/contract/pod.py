@@ -73,6 +73,10 @@ class PodReport(Document):
     """What keeps the pod from starting or serving, with the remedy."""
     adapters: dict[str, Progress] = {}
     """By content digest."""
+    overflowed: tuple[str, ...] = ()
+    """The digests of those that have ended a request here, with numbers out of range."""
+    erased: int | None = None
+    """The newest bundle by which all retired state is overwritten. None without the feature `erasure`."""
     public_prefixes: dict[str, Progress] = {}
     blocks: int | None = None
     block_size: int | None = None

@@ -113,6 +113,14 @@ class CacheFigures:
 
 
 @dataclass
+class Erased:
+    """Written by `sync.erasure`."""
+
+    serial: int | None = None
+    """None until the pod is about to serve, and so holds nobody's state."""
+
+
+@dataclass
 class LoadedAdapters:
     """Written by `sync.adapters`."""
 
@@ -142,6 +150,7 @@ class PodState:
     life: Life = field(default_factory=Life)
     traffic: Traffic = field(default_factory=Traffic)
     cache: CacheFigures = field(default_factory=CacheFigures)
+    erasure: Erased = field(default_factory=Erased)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
     prefixes: WarmedPrefixes = field(default_factory=WarmedPrefixes)
 
@@ -172,6 +181,12 @@ class PodState:
     def disabled(self) -> dict[str, str]:
         return {**self.abilities.disabled, **(self.cache.stats.disabled if self.cache.stats else {})}
 
+    def erased_serial(self) -> int | None:
+        serial = self.policy.serial  # Read first, so that it is no newer than the first that is served.
+        if features.ERASURE in self.disabled():
+            return None
+        return serial if self.erasure.serial is None else self.erasure.serial
+
     def report(self) -> PodReport:
         stats = self.cache.stats
         return PodReport(
@@ -179,6 +194,8 @@ class PodState:
             bundle_error=self.policy.error,
             problem=self.startup.problem or (STALE if self.policy.is_stale() else None),
             adapters=self.adapters.progress,
+            overflowed=tuple(sorted(stats.overflows)) if stats else (),
+            erased=self.erased_serial(),
             public_prefixes=self.public_prefixes(),
             blocks=stats.blocks if stats else None,
             block_size=stats.block_size if stats else None,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import bundles
+from tests.support import bundles, kv_probe
 from tests.support.engine import LORA, EnginePod
 from tests.support.models import CHAT_TEMPLATE
 
@@ -13,7 +13,8 @@ TOOL_CALLING = {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
 @pytest.fixture(scope="session")
 def shared_pod(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
-    with EnginePod(folder, flags=LORA | TOOL_CALLING, chat_template=DATED_TEMPLATE) as pod:
+    flags = LORA | TOOL_CALLING | kv_probe.FLAGS
+    with EnginePod(folder, flags=flags, chat_template=DATED_TEMPLATE) as pod:
         yield pod
 
 

@@ -12,6 +12,7 @@ from kvscope_runtime.contract.artifacts import FetchFailure
 from kvscope_runtime.contract.pod import artifact_dir, failure_file
 from tests.support import bundles
 from tests.support.engine import cached, reason, text
+from tests.support.kv_probe import kv_bytes
 from tests.support.models import CONFIG, tiny_adapter
 from tests.support.waiting import eventually
 
@@ -83,19 +84,19 @@ def test_a_base_request_in_a_batch_with_an_adapters_gets_none_of_its_weights(pod
     assert base() == (96, pytest.approx(alone, abs=1e-3))
 
 
-def with_head(files, seed):
-    """The adapter changes the output layer too."""
-    random, name = np.random.default_rng(seed), "base_model.model.lm_head"
-    tensors = {
-        f"{name}.lora_A.weight": random_matrix(random, 8, CONFIG["hidden_size"]),
-        f"{name}.lora_B.weight": random_matrix(random, CONFIG["vocab_size"], 8, gain=0.2),
-    }
-    settings = json.loads(files["adapter_config.json"]) | {"target_modules": ["lm_head"]}
-    return {"adapter_config.json": json.dumps(settings).encode(), WEIGHTS: safetensors(tensors)}
+def adapter_for(modules, *, seed, **settings):
+    """`modules` gives the shape of each weight that it changes."""
+    random, tensors = np.random.default_rng(seed), {}
+    for name, (rows, columns) in modules.items():
+        tensors[f"base_model.model.{name}.lora_A.weight"] = random_matrix(random, 8, columns)
+        tensors[f"base_model.model.{name}.lora_B.weight"] = random_matrix(random, rows, 8, gain=0.2)
+    targets = [name.rpartition(".")[2] for name in modules]
+    return tiny_adapter(target_modules=targets, **settings) | {WEIGHTS: safetensors(tensors)}
 
 
 def test_a_prompts_logprobs_come_from_its_own_adapter_in_any_batch(pod):
-    digests = {name: pod.add_content(with_head(tiny_adapter(), seed)) for seed, name in enumerate("xy")}
+    head = {"lm_head": (CONFIG["vocab_size"], CONFIG["hidden_size"])}
+    digests = {name: pod.add_content(adapter_for(head, seed=seed)) for seed, name in enumerate("xy")}
     pod.apply(**bundles.private("a", "b"), adapters=[bundles.adapter(*each) for each in digests.items()])
     prompt, expected = text(8), {}
     for model in (bundles.MODEL, "x"):
@@ -113,6 +114,50 @@ def test_a_prompts_logprobs_come_from_its_own_adapter_in_any_batch(pod):
                 found = [next(iter(each.values()))["logprob"] for each in choice["prompt_logprobs"][-6:]]
                 assert found == pytest.approx(logprobs, abs=1e-3)
     assert pod.complete("a", "hello world", n=2, temperature=1, prompt_logprobs=1).status_code == 200
+
+
+def test_an_adapter_that_overflows_fails_its_own_requests_and_changes_nobody_elses(pod):
+    """Its files pass, its first layer overflows, and its second leaves NaNs in the cache."""
+    shape = (CONFIG["intermediate_size"], CONFIG["hidden_size"])
+    mlp = {f"model.layers.0.mlp.{name}_proj": shape for name in ("gate", "up")}
+    good, wild = map(pod.add_content, (tiny_adapter(51), adapter_for(mlp, seed=0, lora_alpha=1e21)))
+    adapters = [bundles.adapter("good", good), bundles.adapter("wild", wild)]
+    pod.apply(**bundles.private("a", "b"), adapters=adapters)
+    prompt, poison = text(35), text(127)
+
+    def answer(model=bundles.MODEL, **options):
+        response = pod.complete("b", prompt, model=model, logprobs=0, max_tokens=4, **options)
+        return cached(response), response.json()["choices"][0]["logprobs"]["token_logprobs"]
+
+    alone = {model: pytest.approx(answer(model)[1], abs=1e-3) for model in (bundles.MODEL, "good")}
+    for options in ({}, {"stream": True}, {"n": 3, "temperature": 1, "top_p": 0.9, "logprobs": 2}):
+        refused = pod.complete("a", poison, model="wild", max_tokens=8, **options)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (422, "adapter_overflow")
+        assert np.isnan(np.frombuffer(kv_bytes(pod), np.float32)).any(), "there was nothing to contain"
+        for model in alone:  # In the blocks that it has just given back.
+            assert answer(model, headers={"Cache-Control": "no-store"}) == (0, alone[model])
+
+    with ThreadPoolExecutor(2) as pool:  # In the same batches.
+        attempts = [pool.submit(pod.complete, "a", poison, model="wild") for _ in range(12)]
+        while not attempts[-1].done():
+            assert answer() == (32, alone[bundles.MODEL])
+    assert {each.result().status_code for each in attempts} == {422}
+
+    eventually(lambda: pod.metric("kvscope_adapter_overflows_total", adapter="wild") >= 15)
+    report = pod.report()
+    assert (report.overflowed, report.adapters[wild].state) == ((wild,), "ready")
+    assert pod.metric("kvscope_scope_blocks", scope="tenant/a") == 0
+    assert pod.metric("kvscope_scope_blocks", scope="tenant/b") > 0
+
+
+def test_an_overflow_that_a_norm_turns_into_zeros_is_an_error_too(pod):
+    digest = pod.add_content(tiny_adapter(52, lora_alpha=1e15))
+    pod.apply(**bundles.private("a"), adapters=[bundles.adapter("wild", digest)])
+    assert pod.complete("a", "hello", model="wild").json()["error"]["code"] == "adapter_overflow"
+
+
+def with_nan(files):
+    return files | {WEIGHTS: files[WEIGHTS][:-4] + np.float32("nan").tobytes()}
 
 
 def test_swaps_under_traffic_lose_no_request(pod):
@@ -147,9 +192,11 @@ def test_swaps_under_traffic_lose_no_request(pod):
         (random_adapter(CONFIG | {"hidden_size": 64}, seed=0), "but the base model's is"),
         (random_adapter(CONFIG | {"num_hidden_layers": 3}, seed=0), "layers.2, which the base model lacks"),
         (tiny_adapter() | {"adapter_model.safetensors": b"a pickle"}, "not a safetensors file"),
+        (with_nan(tiny_adapter()), "holds a NaN"),
+        (tiny_adapter(lora_alpha=1e30), "which overflows"),
         (tiny_adapter() | {"adapter_config.json": b"{}"}, "vLLM cannot load it"),
     ],
-    ids=["rank", "width", "depth", "format", "config"],
+    ids=["rank", "width", "depth", "format", "nan", "alpha", "config"],
 )
 def test_a_broken_revision_leaves_the_old_one_serving(pod, files, cause):
     good, broken = pod.add_content(tiny_adapter(1)), pod.add_content(files)

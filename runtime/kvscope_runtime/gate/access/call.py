@@ -19,6 +19,13 @@ from kvscope_runtime.gate.access.policy import Policy
 # Ids must be unique, not secret, and asking the kernel for each would hand the interpreter to another thread.
 _ids = random.Random()
 
+OVERFLOWED = (
+    422,
+    "adapter_overflow",
+    "The adapter's numbers went out of range (NaN or infinity) on this input, so there is no answer. "
+    "Ask the adapter's owner to check its weights and lora_alpha.",
+)
+
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Call:
@@ -60,6 +67,9 @@ class Call:
         self.outcomes.append(outcome)
         if outcome.refused:
             self.refusal = refusal_for(outcome.refused)
+
+    def note_overflow(self) -> None:
+        self.refusal = self.refusal or Refusal(*OVERFLOWED)
 
 
 def refusal_for(why: QueueRefusal) -> Refusal:

@@ -48,6 +48,12 @@ class Adapters:
     def loaded(self) -> frozenset[str]:
         return frozenset(self._loaded)
 
+    @property
+    def leaving(self) -> frozenset[str]:
+        """The loaded revisions that only open calls still use."""
+        serving = map(self._best, self._pod.enforced.bundle.adapters)
+        return self.loaded - {*self._wanted(), *(revision.digest for revision in serving if revision)}
+
     def revision(self, adapter: Adapter) -> AdapterRevision:
         if revision := self._best(adapter):
             return revision

@@ -8,11 +8,13 @@ import math
 import time
 
 from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
+from kvscope_runtime.contract.features import ERASURE
 from kvscope_runtime.gate.access import salts
 from kvscope_runtime.gate.access.policy import Policy
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.engine import Engine
+from kvscope_runtime.gate.sync.erasure import Erasure
 
 ROTATION_SPACING = 5.0
 """With thousands of staggered scopes one is always rotating, and each policy stalls the engine briefly."""
@@ -24,6 +26,7 @@ class CacheSync:
         self._pod = pod
         self._engine = engine
         self._adapters = adapters
+        self._erasure = Erasure(pod, engine)
         self._lock = asyncio.Lock()
         self._policy: Policy | None = None
         self._rules: dict[str, ScopeRule] = {}
@@ -42,10 +45,23 @@ class CacheSync:
                 public_share=policy.bundle.public_share,
                 eviction=policy.bundle.eviction,
             )
+            leaving, prefixes_lag = self._adapters.leaving, self._prefixes_lag(policy)
             if wanted != self._sent:
                 await self._engine.configure(wanted)
             self._sent = wanted
             self._pod.cache.stats = await self._engine.stats()
+            if ERASURE not in self._pod.disabled():
+                serial = policy.bundle.serial
+                await self._erasure.reconcile(serial, wanted, leaving=leaving, prefixes_lag=prefixes_lag)
+
+    def _prefixes_lag(self, policy: Policy) -> bool:
+        """Whether `public` may still hold a prefix that the bundle has dropped."""
+        rendered = {prefix.name: prefix for prefix, _ in self._pod.prefixes.progress}
+        staying = {"", *(self._adapters.loaded - self._adapters.leaving)}
+        return bool(self.public) and (
+            rendered != {prefix.name: prefix for prefix in policy.bundle.public_prefixes}
+            or any(each.adapter_revision not in staying for each in self.public)
+        )
 
     def _draw_rules(self, policy: Policy) -> None:
         now, scopes = time.time(), policy.bundle.scopes

@@ -30,6 +30,12 @@ class Engine(Protocol):
 
     async def stats(self) -> CacheStats: ...
 
+    async def erase(self) -> set[str]:
+        """Starts to overwrite what is retired and free. Returns the `retired_names` that still need it."""
+
+    async def settle(self) -> None:
+        """Returns when every device has overwritten what `erase` no longer names."""
+
     async def load_adapter(self, digest: str, folder: Path) -> None: ...
 
     async def unload_adapter(self, digest: str) -> None: ...

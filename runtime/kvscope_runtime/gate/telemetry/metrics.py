@@ -131,6 +131,14 @@ class Metrics(Collector):
         yield _gauges("engine_info", "What this pod runs.", {tuple(about.values()): 1}, *about)
         serving = {(name, each.revision): 1 for name, each in pod.adapters.serving.items()}
         yield _gauges("adapter_info", "The revision behind each adapter.", serving, "adapter", "revision")
+        counts = pod.cache.stats.overflows if pod.cache.stats else {}
+        ended = {
+            (name, each.revision): counts.get(each.digest, 0) for name, each in pod.adapters.serving.items()
+        }
+        text = "Engine requests that were ended because their adapter's numbers went out of range."
+        yield _family(CounterMetricFamily, "adapter_overflows", text, ended, ("adapter", "revision"))
+        if (erased := pod.erased_serial()) is not None:
+            yield _gauge("erased_serial", "The newest bundle whose retired state is overwritten.", erased)
         shared = {(name,): now.state == "ready" for name, now in pod.public_prefixes().items()}
         yield _gauges("public_prefix_ready", "1 once the prefix is warmed and shared.", shared, "prefix")
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from prometheus_client import REGISTRY, Gauge
 from safetensors import SafetensorError, safe_open
 from vllm import PoolingParams, SamplingParams
@@ -19,6 +21,7 @@ from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
 from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.errors import Refusal
+from kvscope_runtime.gate.sync.adapter_numbers import check_numbers
 from kvscope_runtime.gate.sync.adapter_shapes import BaseShapes, Shapes
 from kvscope_runtime.gate.sync.engine import Computed, EngineError
 from kvscope_runtime.vllm_bridge.api_server import link
@@ -43,6 +46,12 @@ class VllmEngine:
 
     async def stats(self) -> CacheStats:
         return wire.CACHE_STATS.validate_json(await link.control(self._client, wire.STATS))
+
+    async def erase(self) -> set[str]:
+        return set(json.loads(await link.control(self._client, wire.ERASE)))
+
+    async def settle(self) -> None:
+        await self._client.collective_rpc("kvscope_settle")
 
     async def load_adapter(self, digest: str, folder: Path) -> None:
         if self._config.lora_config is None:
@@ -121,8 +130,11 @@ class VllmEngine:
         return next((task for task in ("embed", "classify") if task in tasks), tasks[0])
 
     def _check_adapter(self, folder: Path) -> None:
-        shapes = _shapes([folder / "adapter_model.safetensors"])
-        self._base_shapes.check(shapes, max_rank=self._config.lora_config.max_lora_rank)
+        weights, lora = folder / "adapter_model.safetensors", self._config.lora_config
+        self._base_shapes.check(_shapes([weights]), max_rank=lora.max_lora_rank)
+        dtype = getattr(torch, str(lora.lora_dtype).removeprefix("torch."))
+        config = (folder / "adapter_config.json").read_bytes()
+        check_numbers(_peaks(weights), config, largest=torch.finfo(dtype).max)
 
     @cached_property
     def _base_shapes(self) -> BaseShapes:
@@ -141,3 +153,13 @@ def _shapes(paths: Iterable[Path]) -> Shapes:
         except SafetensorError as error:
             raise EngineError(f"{path.name} is not a safetensors file: {error}") from error
     return shapes
+
+
+def _peaks(path: Path) -> dict[str, float]:
+    """Each tensor's largest magnitude, which is a NaN if it holds one."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensors = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            return {name: float(each.float().abs().max()) if each.numel() else 0.0 for name, each in tensors}
+    except (RuntimeError, SafetensorError) as error:
+        raise EngineError(f"{path.name} cannot be read as numbers: {error}. Export it again.") from error

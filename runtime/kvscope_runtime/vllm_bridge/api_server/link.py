@@ -11,8 +11,9 @@ from http import HTTPStatus
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kvscope_runtime.contract.engine import Outcome, QueueRefusal, Stamp
-from kvscope_runtime.gate.access.call import refusal_for
+from kvscope_runtime.contract.engine import Outcome, Stamp
+from kvscope_runtime.gate.access.call import OVERFLOWED, refusal_for
+from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.hooks import OUTCOMES
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
@@ -28,11 +29,14 @@ _tickets: "WeakValueDictionary[int, Ticket]" = WeakValueDictionary()
 class Ticket:
     """Receives the outcomes of one HTTP request's engine requests, for as long as its maker holds it."""
 
-    __slots__ = ("__weakref__", "number", "on_outcome")
+    __slots__ = ("__weakref__", "number", "on_outcome", "on_overflow")
 
-    def __init__(self, on_outcome: Callable[[Outcome], None]) -> None:
+    def __init__(
+        self, on_outcome: Callable[[Outcome], None], on_overflow: Callable[[], None] = lambda: None
+    ) -> None:
         self.number = next(_numbers)
         self.on_outcome = on_outcome
+        self.on_overflow = on_overflow
         _tickets[self.number] = self
 
 
@@ -61,7 +65,11 @@ def listen(engine_client: Any, patches: Patches) -> None:
                 outcome, number = wire.decode_outcome(header)
                 _deliver(outcome, number)
                 if outcome.refused:
-                    siblings += _refuse(processor, output.request_id, outcome.refused)
+                    siblings += _refuse(processor, output.request_id, refusal_for(outcome.refused))
+            elif output.trace_headers and (header := output.trace_headers.get(wire.OVERFLOW_HEADER)):
+                if (ticket := _tickets.get(int(header))) is not None:
+                    ticket.on_overflow()
+                siblings += _refuse(processor, output.request_id, Refusal(*OVERFLOWED))
         processed = process_outputs(outputs, *args, **kwargs)
         processed.reqs_to_abort.extend(siblings)
         return processed
@@ -85,8 +93,8 @@ def _deliver(outcome: Outcome, number: int) -> None:
             logger.exception("An outcome could not be delivered")
 
 
-def _refuse(processor: Any, request_id: str, why: QueueRefusal) -> list[str]:
-    """Makes `generate` or `encode` raise a 429, and returns the engine requests to abort with this one.
+def _refuse(processor: Any, request_id: str, refusal: Refusal) -> list[str]:
+    """Makes `generate` or `encode` raise it, and returns the engine requests to abort with this one.
 
     With its state gone, vLLM skips the output and counts the request in none of its latency metrics.
     """
@@ -97,5 +105,5 @@ def _refuse(processor: Any, request_id: str, why: QueueRefusal) -> list[str]:
         return []
     whole = state.parent_req.request_id if state.parent_req else request_id
     aborted: list[str] = processor.abort_requests([whole], internal=True)
-    state.queue.put(GracefulHTTPError(refusal_for(why).message, HTTPStatus.TOO_MANY_REQUESTS))
+    state.queue.put(GracefulHTTPError(refusal.message, HTTPStatus(refusal.status)))
     return aborted

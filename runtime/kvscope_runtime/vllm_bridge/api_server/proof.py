@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from kvscope_runtime.gate.access import routes
 from kvscope_runtime.gate.access.asgi import App, Message
 from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.salts import random_salt
-from kvscope_runtime.vllm_bridge.api_server import link, settings
+from kvscope_runtime.vllm_bridge.api_server import link
 from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
@@ -39,9 +40,10 @@ class VllmProof:
         missing = wire.HOOKS.validate_json(in_core)
         if not explained and not any(hook.name == hooks.FINDINGS.name for hook in missing):
             self._patches.give_up(hooks.OUTCOMES, "no outcome came back from the scheduler")
-        if self._client.vllm_config.parallel_config.worker_extension_cls == settings.CPU_LORA_EXTENSION:
-            for answer in await self._client.collective_rpc("kvscope_missing_hooks"):
-                missing += wire.HOOKS.validate_json(answer)
+        for answer in await self._client.collective_rpc("kvscope_missing_hooks"):
+            missing += wire.HOOKS.validate_json(answer)
+        if self._client.vllm_config.lora_config:  # Then isolation needs it: an adapter may leave NaNs behind.
+            missing = [replace(h, features=()) if h.name == hooks.ZEROING.name else h for h in missing]
         return [*self._patches.missing(occasions), *missing]
 
     async def start_over(self, without: Sequence[MissingHook]) -> None:

@@ -113,8 +113,7 @@ async def _prepare(
     )
     # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
     patches.wrap(hooks.GATE, app, "middleware_stack", gate)
-    if client.vllm_config.parallel_config.worker_extension_cls == settings.CPU_LORA_EXTENSION:
-        await client.collective_rpc("kvscope_attach")
+    await client.collective_rpc("kvscope_attach")
     proof = VllmProof(app, patches, behind_gate=behind_gate, model=bundle.served_names[0])
     await selftest.run(pod, engine, proof, version=vllm.__version__, undecided=undecided)
     if MEDIA_INPUTS in pod.abilities.disabled:

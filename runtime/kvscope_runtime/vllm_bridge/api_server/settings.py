@@ -4,6 +4,7 @@ The operator refuses by name, from the same table, when a spec is applied. Here 
 parsed them, so no spelling, abbreviation or default of the image gets by.
 """
 
+import os
 from argparse import Namespace
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
@@ -17,9 +18,9 @@ from kvscope_runtime.contract.pod import SERVING_PORT
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.sync.store import StoreView
 from kvscope_runtime.vllm_bridge.api_server import link
-from kvscope_runtime.vllm_bridge.compat import releases
+from kvscope_runtime.vllm_bridge.compat import releases, wire
 
-CPU_LORA_EXTENSION = "kvscope_runtime.vllm_bridge.worker.cpu_lora.Extension"
+WORKER_EXTENSION = "kvscope_runtime.vllm_bridge.worker.extension.Extension"
 _OFF = ("", "0", "false")
 
 DEFAULT_VARIABLES = {
@@ -119,10 +120,11 @@ def complete(args: Namespace, bundle: Bundle, *, store: StoreView, scratch: Path
     args.allowed_media_domains = args.allowed_media_domains or NO_MEDIA_DOMAINS
     # The record replaces the access log, which would print query strings and any key in them.
     args.disable_uvicorn_access_log = True
-    if args.enable_lora and releases.mixes_up_adapters():
-        if args.worker_extension_cls:
-            raise Unfit("kvscope needs --worker-extension-cls on this build. Remove it from engine.args.")
-        args.worker_extension_cls = CPU_LORA_EXTENSION
+    os.environ[wire.ENV_USER_EXTENSION] = args.worker_extension_cls or ""
+    args.worker_extension_cls = WORKER_EXTENSION
+    if args.enable_lora:
+        # An adapter's NaN must end its own request, and never the engine.
+        os.environ |= {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "VLLM_RAISE_ON_LOGIT_NANS": "0"}
     del args.kvscope_given
     configure_logging_from_args(args)
     try:

@@ -14,10 +14,12 @@ from typing import Literal
 from kvscope_runtime.contract.features import (
     ADAPTIVE_EVICTION,
     BUDGETS,
+    ERASURE,
     EXPLANATIONS,
     FAIR_QUEUE,
     MEDIA_INPUTS,
     MODEL_NAMES,
+    OVERFLOW_ERRORS,
     PUBLIC_PREFIXES,
     SPAN_ATTRIBUTES,
 )
@@ -166,6 +168,7 @@ SCHEDULER = Hook(
         "scheduler.add_request(request)",
         "scheduler.finish_requests(request_ids, finished_status)",
         "scheduler._free_request(request)",
+        "scheduler.has_requests",
         "+vllm.v1.engine.core:EngineCore.kvscope",
     ),
     uses=("scheduler.hash_block_size", f"{_MANAGER}.coordinator.single_type_managers"),
@@ -278,6 +281,15 @@ FINDINGS = Hook(
     uses=(f"{_MANAGER}.prefix_cache_lookup_enabled(request)",),
     features=(EXPLANATIONS, BUDGETS, FAIR_QUEUE, ADAPTIVE_EVICTION),
 )
+OVERFLOW = Hook(
+    "overflow",
+    "engine_core",
+    "a request whose adapter overflows gets an error, and not garbage",
+    patches=("scheduler.update_from_output(scheduler_output, model_runner_output)",),
+    uses=(f"{_MANAGER}.get_block_ids(request_id)", "vllm.envs:VLLM_COMPUTE_NANS_IN_LOGITS"),
+    features=(OVERFLOW_ERRORS,),
+    only_for="engines with adapters on",
+)
 
 CPU_LORA = Hook(
     "cpu-lora",
@@ -288,10 +300,18 @@ CPU_LORA = Hook(
         for module in _LORA_OPS
         for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice")
     ),
-    only_for="CPU builds before 0.35, with adapters on",
+    only_for="CPU builds before 0.35",
 )
-PROMPT_LOGITS = Hook(
-    "prompt-logits",
+ZEROING = Hook(
+    "zeroing",
+    "worker",
+    "a block is overwritten before it is used again, and when its owner is retired",
+    patches=("runner.execute_model(scheduler_output)",),
+    uses=("runner.kv_caches", "runner.kv_cache_config.num_blocks"),
+    features=(ERASURE,),
+)
+LOGITS = Hook(
+    "logits",
     "worker",
     "a prompt's log probabilities are computed with its own adapter",
     patches=(

@@ -18,11 +18,18 @@ from kvscope_runtime.contract.engine import CachePolicy, CacheStats, MissingHook
 
 STAMP_HEADER = "kvscope-stamp"
 OUTCOME_HEADER = "kvscope-outcome"
+OVERFLOW_HEADER = "kvscope-overflow"
 SALT_MARK = "kvscope/"
 
 CONTROL_METHOD = "kvscope"
 """Of the engine core. It takes one of these names and JSON, and returns JSON."""
 CONFIGURE, STATS, MISSING_HOOKS, START_OVER = "configure", "stats", "missing-hooks", "start-over"
+ERASE = "erase"
+
+BLOCKS_TO_ZERO = "kvscope_zero"
+"""An attribute of a step's plan, which vLLM pickles whole for its workers."""
+ENV_USER_EXTENSION = "KVSCOPE_WORKER_EXTENSION"
+"""Hands the workers the user's own `--worker-extension-cls`."""
 
 _POLICY = TypeAdapter(CachePolicy)
 CACHE_STATS = TypeAdapter(CacheStats)

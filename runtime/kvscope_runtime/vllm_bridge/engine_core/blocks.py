@@ -20,6 +20,8 @@ from kvscope_runtime.vllm_bridge.engine_core.pins import Pins
 class StockBlocks:
     def __init__(self, scheduler: Any, cache: ScopedCache, jobs: dict[str, Job], patches: Patches) -> None:
         self.cache = cache
+        self.to_zero: list[int] = []
+        """Gains each block that is handed out; see `erasure`."""
         self._manager = manager = scheduler.kv_cache_manager
         self._pool = manager.block_pool
         self._jobs = jobs
@@ -30,7 +32,11 @@ class StockBlocks:
 
     def configure(self, policy: CachePolicy) -> None:
         self.cache.configure(policy)
-        self._purge(self._pool.blocks, self.cache.is_retired)
+        self.purge(self.cache.is_retired)
+
+    def purge(self, doomed: Callable[[Owner], bool]) -> None:
+        """Unlists the idle blocks of these owners."""
+        self._purge(self._pool.blocks, doomed)
 
     def hashes(self, request: Any) -> Any:
         """One for each of the scheduler's blocks, which a hybrid layout hashes in smaller pieces."""
@@ -64,6 +70,7 @@ class StockBlocks:
             blocks = stock_get(num_blocks)
             for block in blocks:
                 self.cache.owners[block.block_id] = taker.owner if taker else None
+                self.to_zero.append(block.block_id)
             return blocks
 
         patches.fits(STOCK_POOL)
@@ -98,7 +105,9 @@ class StockBlocks:
 class ManagedBlocks(StockBlocks):
     def _hook_pool(self, coordinator: Any, patches: Patches) -> None:
         [self._group] = coordinator.single_type_managers
-        self._free_list = free_list = FreeList(self._pool, self.cache, self._jobs, patches)
+        self._free_list = free_list = FreeList(
+            self._pool, self.cache, self._jobs, patches, taken=self.to_zero
+        )
         self._pins = Pins(self._pool, self.cache, free_list)
         allocate_in_group = self._group.allocate_new_blocks
 
@@ -111,6 +120,9 @@ class ManagedBlocks(StockBlocks):
 
     def configure(self, policy: CachePolicy) -> None:
         self._pins.unpin(self.cache.configure(policy))
+
+    def purge(self, doomed: Callable[[Owner], bool]) -> None:
+        self.cache.pool.purge(doomed)
 
     def cached(self, job: Job) -> int:
         return int(self._group.num_cached_block.get(job.request.request_id, 0))

@@ -29,12 +29,16 @@ def can_replace(pool: Any, patches: Patches) -> bool:
 
 
 class FreeList:
-    def __init__(self, pool: Any, cache: ScopedCache, jobs: Mapping[str, Visit], patches: Patches) -> None:
+    def __init__(
+        self, pool: Any, cache: ScopedCache, jobs: Mapping[str, Visit], patches: Patches, *, taken: list[int]
+    ) -> None:
+        """Each block that is handed out is added to `taken`."""
         self.taker = ""
         """The request whose allocation is under way."""
         self.num_free_blocks = cache.blocks
         self._cache = cache
         self._jobs = jobs
+        self._taken = taken
         self._blocks = pool.blocks
         self._hit: list[Block] = []
         self._empty: list[Block] = []
@@ -48,8 +52,9 @@ class FreeList:
 
     def popleft_n(self, n: int) -> list[Block]:
         self.num_free_blocks -= n
-        blocks = self._blocks
-        return [blocks[block] for block in self._cache.take(self._jobs[self.taker], n)]
+        blocks, taken = self._blocks, self._cache.take(self._jobs[self.taker], n)
+        self._taken += taken
+        return [blocks[block] for block in taken]
 
     def reset_cached_head(self) -> None:
         """vLLM's own list keeps a pointer that this one does not need."""

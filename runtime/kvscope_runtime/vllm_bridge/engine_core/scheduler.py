@@ -78,6 +78,10 @@ class ScopedScheduler(Scheduler):  # type: ignore[misc]
         held_back = self.kvscope.admission.held_back
         return unfinished + held_back if held_back and self.pause_state.name == "UNPAUSED" else unfinished
 
+    def has_requests(self) -> bool:
+        """An idle engine takes an empty step to erase."""
+        return bool(super().has_requests() or self.kvscope.eraser.due)
+
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         self.kvscope.blocks.clear()
         done: bool = super().reset_prefix_cache(*args, **kwargs)
@@ -92,9 +96,11 @@ class AsyncScopedScheduler(ScopedScheduler, AsyncScheduler):  # type: ignore[mis
 def control(core: Any, name: str, data: bytes) -> bytes:
     scheduler = core.scheduler
     if name == wire.STATS:
-        return wire.CACHE_STATS.dump_json(scheduler.kvscope.cache.stats())
+        return wire.CACHE_STATS.dump_json(scheduler.kvscope.stats())
     if name == wire.MISSING_HOOKS:
-        return wire.HOOKS.dump_json(scheduler.kvscope.patches.missing(json.loads(data)))
+        return wire.HOOKS.dump_json(scheduler.kvscope.missing_hooks(json.loads(data)))
+    if name == wire.ERASE:
+        return json.dumps(list(scheduler.kvscope.eraser.sweep())).encode()
     if name == wire.CONFIGURE:
         scheduler.kvscope.configure(wire.decode_policy(data))
     elif name == wire.START_OVER and not scheduler.kvscope.jobs:

@@ -4,21 +4,31 @@ All of kvscope's state in the engine core hangs from here, so that no name can c
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from kvscope_runtime.cache.admission import Admission
 from kvscope_runtime.cache.scoped import Finding, ScopedCache
-from kvscope_runtime.contract.engine import CachePolicy, MissingHook, Outcome, QueueCause, features_lost
+from kvscope_runtime.contract.engine import (
+    CachePolicy,
+    CacheStats,
+    MissingHook,
+    Outcome,
+    QueueCause,
+    features_lost,
+)
 from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE
 from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core import fit, free_list
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
+from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.guard import Guard
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
+from kvscope_runtime.vllm_bridge.engine_core.overflow import Overflows
 from kvscope_runtime.vllm_bridge.engine_core.throttle import Throttle
 from kvscope_runtime.vllm_bridge.engine_core.turns import Turns
 
@@ -59,6 +69,11 @@ class Supervisor:
         )
         HitCheck(manager, self.cache, self.jobs, patches)
         self.blocks = (ManagedBlocks if managed else StockBlocks)(scheduler, self.cache, self.jobs, patches)
+        adapters = scheduler.vllm_config.lora_config is not None
+        self.eraser = Eraser(pool, self.blocks, self.jobs, guard_null=adapters and not managed)
+        self._overflows = None
+        if adapters and patches.fits(hooks.OVERFLOW):
+            self._overflows = Overflows(scheduler, self.blocks, self.jobs, patches)
         self.throttle = Throttle(scheduler, self.blocks, stock_add=stock_add)
         steps_per_block = scheduler.block_size // (1 + getattr(scheduler, "num_spec_tokens", 0))
         self.admission = Admission(self.throttle, clock=clock, steps_per_block=steps_per_block)
@@ -92,6 +107,14 @@ class Supervisor:
         for job in self.jobs.values():
             self.admission.watch(job.account)
 
+    def stats(self) -> CacheStats:
+        return replace(self.cache.stats(), overflows=self._overflows.counts() if self._overflows else {})
+
+    def missing_hooks(self, occasions: list[str]) -> list[MissingHook]:
+        if self._overflows:
+            self._overflows.prove()
+        return self.patches.missing(occasions)
+
     def arrive(self, request: Any) -> None:
         job = self.jobs[request.request_id] = Job(request, self.cache, caching=self._manager.enable_caching)
         job.arrived_at = job.in_line_since = self._clock()
@@ -110,6 +133,7 @@ class Supervisor:
             self._guard.before_step()
 
     def after_step(self, plan: Any) -> None:
+        self.eraser.after_step(plan)
         if self._turns:
             self._turns.after_step(plan)
         if self.admission.crowded:

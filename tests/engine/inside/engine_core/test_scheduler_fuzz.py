@@ -1,14 +1,15 @@
 """Drives vLLM's real scheduler with many scopes, public prefixes, preemption, aborts, purges and budgets.
 
 The pretend model writes into each block what it computed and for whom, and checks every block that a request
-reads. So a leak is found without the help of kvscope's own record of owners.
+reads. So a leak is found without the help of kvscope's own record of owners. It also knows
+whose bytes are in each block until the block is zeroed.
 """
 
 import functools
+import json
 import os
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -18,7 +19,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from kvscope_runtime.cache.accounts import PUBLIC
 from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.contract.bundle import Amount, Budget
-from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
+from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule, retired_names
+from kvscope_runtime.vllm_bridge.compat import wire
+from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
 from tests.support.rig import Rig, sequence, stamp
 
@@ -47,9 +50,10 @@ class CheckedRig(Rig):
     def __init__(self, **options):
         # The longest request must fit, as vLLM itself checks at its start.
         self.blocks = BLOCKS + 6 * ("layout" in options)
-        super().__init__(blocks=self.blocks, block_size=BLOCK, max_model_len=64, **STEP | options)
-        self.scheduler.lora_config = SimpleNamespace(max_loras=1)
-        self.stamps, self.written = {}, {}
+        super().__init__(
+            blocks=self.blocks, block_size=BLOCK, max_model_len=64, adapters=True, **STEP | options
+        )
+        self.stamps, self.written, self.bytes_of = {}, {}, {}
         self.attention_groups = 1 if "mamba" in options.get("layout", ()) else 2
 
     def add(self, stamp, tokens, **options):
@@ -58,10 +62,17 @@ class CheckedRig(Rig):
         return request_id
 
     def execute(self, plan):
+        for block in getattr(plan, wire.BLOCKS_TO_ZERO, ()):
+            self.written.pop(block, None)
+            self.bytes_of.pop(block, None)
         for request_id, count in plan.num_scheduled_tokens.items():
             request = self.scheduler.requests[request_id]
             end = request.num_computed_tokens
             tokens = sequence(request, end)
+            for table in self.scheduler.kv_cache_manager.get_block_ids(request_id):
+                for block in table[(end - count) // BLOCK :]:
+                    if block:
+                        self.leave_bytes(block, self.stamps[request_id])
             # A Mamba layer's blocks hold states and not tokens, and are left to the owner check.
             for table in self.scheduler.kv_cache_manager.get_block_ids(request_id)[: self.attention_groups]:
                 for index, block in enumerate(table[: -(-end // BLOCK)]):
@@ -72,6 +83,10 @@ class CheckedRig(Rig):
                     elif block:
                         self.read(block, state, request_id)
         return super().execute(plan)
+
+    def leave_bytes(self, block, writer):
+        if (before := self.bytes_of.setdefault(block, writer)) != writer:
+            raise Leak(f"{writer} computed over what {before} had left")
 
     def read(self, block, state, reader_id):
         found, writer_id = self.written[block]
@@ -159,6 +174,35 @@ class Machine(RuleBasedStateMachine):
             self.rig.abort(live[index % len(live)])
 
     @rule(random=randoms)
+    def overflow(self, random):
+        rig = self.rig
+        running = [each.request_id for each in rig.scheduler.running]
+        if not (adapted := [each for each in running if rig.stamps[each].adapter_revision]):
+            return
+        rig.overflowing.add(victim := random.choice(adapted))
+        for _ in range(3):
+            held = rig.scheduler.kv_cache_manager.get_block_ids(victim)
+            rig.step()
+            if rig.finished.get(victim) == "error":
+                self.seen["overflow"] += 1
+                for block in (rig.pool.blocks[block] for table in held for block in table):
+                    owner = self.cache.owners[block.block_id]
+                    assert block.block_hash is None or block.ref_cnt or owner is PUBLIC, "poison is listed"
+                return
+
+    @rule(steps=st.integers(0, 3))
+    def erase(self, steps):
+        """What the scheduler no longer names is gone."""
+        self.rig.control(wire.ERASE)
+        self.run(steps)
+        named = set(json.loads(self.rig.control(wire.ERASE)))
+        self.seen["erasure waited"] += bool(named)
+        for writer in self.rig.bytes_of.values():
+            if not writer.warms:
+                retired = retired_names(self.policy, writer.scope, writer.generation, writer.adapter_revision)
+                assert retired <= named, "not erased"
+
+    @rule(random=randoms)
     def rotate(self, random):
         for scope in random.sample(SCOPES, 2):
             self.rules[scope] = replace(self.rules[scope], generation=self.rules[scope].generation + "'")
@@ -228,7 +272,9 @@ class Machine(RuleBasedStateMachine):
         self.accounts_balance()
         for request in self.requests:
             outcome = rig.outcomes.get(request.request_id)
-            if rig.finished[request.request_id] != "abort":
+            if rig.finished[request.request_id] == "error":
+                assert request.request_id in rig.overflowing
+            elif rig.finished[request.request_id] != "abort":
                 assert outcome.matched_tokens == rig.cached_tokens[request.request_id]
                 assert list(request.all_token_ids) == sequence(
                     request, request.num_prompt_tokens + request.max_tokens
@@ -245,6 +291,9 @@ class Machine(RuleBasedStateMachine):
         assert rig.pool.get_num_free_blocks() == rig.blocks, "a block leaked"
         assert len(rig.pool.cached_block_hash_to_block) == 0
         assert not self.cache.accounts
+        rig.control(wire.ERASE)
+        rig.drain()
+        assert (rig.control(wire.ERASE), rig.bytes_of) == (b"[]", {}), "not erased"
 
 
 def fuzz(*, examples=EXAMPLES, shrink=True, **options):
@@ -269,6 +318,7 @@ def test_no_hit_crosses_a_scope_no_block_leaks_and_every_request_ends(asynchrono
         *("public hit", "private hit", "preempted", "pressure", "limit"),
         *("max-wait", "max-queued", "max-concurrent", "engine-full"),
         *("complete", "cold", "diverged", "evicted", "rotated", "bypassed"),
+        *("overflow", "erasure waited"),
     }
 
 
@@ -289,5 +339,13 @@ def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch)
     # The owner check would turn the leak into a counted miss.
     monkeypatch.setattr(ScopedCache, "owns", lambda *_: True)
     monkeypatch.setattr(Machine, "teardown", lambda self: None)
-    with pytest.raises(Leak):
+    with pytest.raises(Leak, match="read what"):
         fuzz(examples=500, shrink=False)
+
+
+def test_it_finds_the_leftovers_when_no_block_is_zeroed(monkeypatch):
+    monkeypatch.setattr(Eraser, "after_step", lambda self, _: self.due.clear())
+    monkeypatch.setitem(globals(), "retired_names", lambda *_: set())
+    monkeypatch.setattr(Machine, "teardown", lambda self: None)
+    with pytest.raises(Leak, match="computed over"):
+        fuzz(shrink=False)

@@ -26,6 +26,9 @@ class Engine:
         states = {each.key: "pinned" if each.key in dict(self.warmed) else "cold" for each in self.public}
         return CacheStats(100, 32, {}, 0, states, 1.0, 0, {})
 
+    async def erase(self):
+        return set()
+
     async def render(self, prefix, *, user):
         return [self.date, *prefix.system.encode(), *user.encode(), 0]
 

@@ -1,17 +1,18 @@
-"""Gives each row of a prompt's logits its own adapter.
+"""Gives each row of a prompt's logits its own adapter, and makes an adapter's overflow show as a NaN.
 
 vLLM tells the output layer one adapter for each sampled token, and then also runs it on a prompt's rows for
 `prompt_logprobs`. Row i then gets request i's adapter, or the sizes differ and the engine dies.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from kvscope_runtime.vllm_bridge.compat.hooks import PROMPT_LOGITS
+from kvscope_runtime.vllm_bridge.compat.hooks import LOGITS
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
 
-class PromptLogits:
+class AdapterLogits:
     def __init__(self, runner: Any, patches: Patches) -> None:
         self._batch: tuple[Any, ...] = ()
         """The step's adapter for each sampled token, the same for each token, and their requests."""
@@ -20,15 +21,15 @@ class PromptLogits:
         self._changed = False
         scorer = getattr(runner, "prompt_logprobs_worker", None)
         patches.roots |= {"scorer": scorer} if scorer else {"first_runner": runner}
-        patches.fits(PROMPT_LOGITS)
-        self._activate = patches.wrap(PROMPT_LOGITS, runner, "_set_active_loras", self._remember)
-        self._compute = patches.wrap(PROMPT_LOGITS, runner.model, "compute_logits", self._compute_logits)
+        patches.fits(LOGITS)
+        self._activate = patches.wrap(LOGITS, runner, "_set_active_loras", self._remember)
+        self._compute = patches.wrap(LOGITS, runner.model, "compute_logits", self._compute_logits)
         if scorer:
             for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
-                patches.wrap(PROMPT_LOGITS, scorer, name, self._scoring(getattr(scorer, name), 1))
+                patches.wrap(LOGITS, scorer, name, self._scoring(getattr(scorer, name), 1))
         else:
             name = "_get_prompt_logprobs_dict"
-            patches.wrap(PROMPT_LOGITS, runner, name, self._scoring(getattr(runner, name), 0))
+            patches.wrap(LOGITS, runner, name, self._scoring(getattr(runner, name), 0))
 
     def _remember(self, *batch: Any, **kwargs: Any) -> None:
         self._batch = batch
@@ -54,4 +55,9 @@ class PromptLogits:
             adapters = by_token[first : first + len(rows)]
             self._changed = True
             self._activate(adapters, adapters, requests)
-        return self._compute(rows, *args, **kwargs)
+        logits = self._compute(rows, *args, **kwargs)
+        if logits is not None and self._batch and self._batch[2]:
+            # vLLM counts NaNs only. Overflow also gives an infinity, or from the last norm a row of zeros.
+            logits.nan_to_num_(nan=math.nan, posinf=math.nan, neginf=-math.inf)
+            logits.masked_fill_(~logits.any(dim=-1, keepdim=True), math.nan)
+        return logits

@@ -1,0 +1,39 @@
+"""kvscope's way into each worker: vLLM adds `Extension` to its worker's class, before it loads the model."""
+
+import os
+import pkgutil
+from typing import Any
+
+from vllm.distributed import get_pp_group
+
+from kvscope_runtime.vllm_bridge.compat import releases, wire
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
+from kvscope_runtime.vllm_bridge.worker import cpu_lora
+from kvscope_runtime.vllm_bridge.worker.logits import AdapterLogits
+from kvscope_runtime.vllm_bridge.worker.zeroing import Zeroer
+
+_patches = Patches()
+if releases.mixes_up_adapters():
+    cpu_lora.mend(_patches)
+
+# vLLM takes one extension, so the user's own becomes the base of this one.
+_theirs = os.environ.get(wire.ENV_USER_EXTENSION)
+_Base: Any = pkgutil.resolve_name(_theirs) if _theirs else object
+
+
+class Extension(_Base):  # type: ignore[misc]
+    def kvscope_attach(self) -> None:
+        runner = _patches.roots["runner"] = self.model_runner
+        self.kvscope_zeroer = Zeroer(runner, _patches)
+        samples = runner.model_config.runner_type == "generate" and get_pp_group().is_last_rank
+        if runner.lora_config and samples:
+            AdapterLogits(runner, _patches)
+
+    def kvscope_missing_hooks(self) -> bytes:
+        self.kvscope_zeroer.prove()
+        if releases.mixes_up_adapters():
+            cpu_lora.prove(_patches)
+        return wire.HOOKS.dump_json(_patches.missing(()))
+
+    def kvscope_settle(self) -> None:
+        self.kvscope_zeroer.settle()
