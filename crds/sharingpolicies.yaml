@@ -327,6 +327,54 @@ spec:
                 - at
                 type: object
                 description: Present once every Ready pod enforces this policy with its present members.
+              erasure:
+                properties:
+                  digest:
+                    description: An opaque name for the rotate request or the suspension.
+                    type: string
+                  state:
+                    description: '`Incomplete` if a pod cannot erase. Only `Pending` ever changes.'
+                    enum:
+                    - Pending
+                    - Erased
+                    - Incomplete
+                    type: string
+                  at:
+                    type: string
+                    description: When the operator heard from the last pod.
+                  pods:
+                    description: The pods that have overwritten the state.
+                    items:
+                      type: string
+                    type: array
+                  notErased:
+                    description: The pods that cannot.
+                    items:
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        reason:
+                          description: Why it cannot erase.
+                          type: string
+                      required:
+                      - pod
+                      - reason
+                      type: object
+                    type: array
+                  waitingFor:
+                    description: The pods that have still to.
+                    items:
+                      type: string
+                    type: array
+                  fromSerial:
+                    type: integer
+                    description: 'While it is pending: every bundle from this one on retires the state.'
+                required:
+                - digest
+                - state
+                type: object
+                description: Whether the state that the last rotate request retired is overwritten.
             type: object
             description: What is in force.
             default:

@@ -4,7 +4,8 @@ import json
 import pytest
 import yaml
 
-from kvscope.sandbox.resources import policy, resource, secret
+from kvscope.sandbox.resources import policy, resource, secret, tenant
+from kvscope_runtime.contract.features import FIRST_RELEASE
 from tests.support.callers import salt_of
 from tests.support.cli import Plugin, kvscope
 from tests.support.models import tiny_adapter, tiny_model
@@ -88,6 +89,30 @@ def test_rotate_does_not_claim_what_a_pod_has_not_confirmed(stage, cli):
     finally:
         pod.deaf = False
     stage.status("tenant/c", "Enforced")
+
+
+def test_offboarding_gives_a_receipt_that_says_where_the_state_is_erased_and_where_not(stage, cli):
+    stage.kubectl.apply(*tenant("leaver", key=key_of("leaver")))
+    stage.status("tenant/leaver", "Enforced")
+    stage.kubectl("patch", "tenant", "leaver", "--type=merge", "-p", '{"spec": {"suspend": true}}')
+    old, *_ = pods = sorted(stage.pods(), key=lambda pod: pod.name)
+    try:
+        old.report = {"erased": 1}
+        assert f"not yet erased on {old.name}" in cli("rotate", "leaver", "--timeout", "3s", code=1).stderr
+        old.report = {"features": FIRST_RELEASE, "erased": None}
+        partial = cli.json("rotate", "leaver", "--wait")
+    finally:
+        old.report = {}
+    assert (partial["confirmed"], partial["erased"], partial["erasedAt"]) == (True, False, None)
+    assert list(partial["notErasedOn"]) == [old.name]
+    assert f"NOT erased on {old.name} (its runtime is too old" in partial["message"]
+
+    receipt = cli.json("rotate", "leaver", "--wait")
+    stage.kubectl("delete", "tenant", "leaver")
+    assert list(receipt)[:5] == ["kind", "name", "request", "confirmed", "message"]
+    assert (receipt["erased"], receipt["retired"]["tenants"]) == (True, ["leaver"])
+    assert (receipt["erasedOn"], receipt["notErasedOn"]) == ([pod.name for pod in pods], {})
+    assert receipt["requestedAt"] <= receipt["erasedAt"]
 
 
 def test_a_new_key_works_when_the_command_returns_and_is_shown_once(stage, cli, operator):

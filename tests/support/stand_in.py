@@ -16,6 +16,7 @@ from kubernetes.aio.client.configuration import Configuration
 
 from kvscope.api import names
 from kvscope.controllers.kube import ApiError, Kube, path_of
+from kvscope_runtime.contract import features
 from kvscope_runtime.contract import pod as contract
 from kvscope_runtime.contract.bundle import Bundle
 from kvscope_runtime.gate.access.policy import Policy
@@ -144,6 +145,7 @@ class StandIn:
             }
             fields = {"serial": pod.bundle.serial, "adapters": adapters, "blocks": 64, "block_size": 32}
             fields["key_misses"] = pod.policy.key_misses()
+            fields |= {"features": features.ALL, "erased": pod.bundle.serial}
             return web.Response(text=contract.PodReport(**fields | pod.report).model_dump_json())
 
         return status

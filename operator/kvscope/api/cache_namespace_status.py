@@ -1,7 +1,7 @@
 """A CacheNamespace's status."""
 
 from kvscope.api.base import ApiModel
-from kvscope.api.common import Status
+from kvscope.api.common import Erasure, Status
 
 
 class Pending(ApiModel):
@@ -56,6 +56,10 @@ class CacheNamespaceStatus(Status):
     """The API keys and token rules in the bundle."""
     enforced_serial: int | None = None
     """The oldest bundle that a Ready pod enforced, when all last confirmed theirs."""
+    erased_serial: int | None = None
+    """Equals `enforcedSerial` once every pod has overwritten all retired state. Absent if one cannot."""
+    erasure: Erasure | None = None
+    """Whether the state that the last rotate request retired is overwritten."""
     endpoint: str | None = None
     """The Service's URL inside the cluster."""
     last_handled_rotate: str | None = None

@@ -59,6 +59,30 @@ class Enforcement(ApiModel):
     """When the last pod confirmed it."""
 
 
+class Unerased(ApiModel):
+    pod: str
+    """The pod's name."""
+    reason: str
+    """Why it cannot erase."""
+
+
+class Erasure(ApiModel):
+    digest: str
+    """An opaque name for the rotate request or the suspension."""
+    state: Literal["Pending", "Erased", "Incomplete"]
+    """`Incomplete` if a pod cannot erase. Only `Pending` ever changes."""
+    at: str | None = None
+    """When the operator heard from the last pod."""
+    pods: tuple[str, ...] = ()
+    """The pods that have overwritten the state."""
+    not_erased: tuple[Unerased, ...] = ()
+    """The pods that cannot."""
+    waiting_for: tuple[str, ...] = ()
+    """The pods that have still to."""
+    from_serial: int | None = None
+    """While it is pending: every bundle from this one on retires the state."""
+
+
 class Metadata(ApiModel):
     name: str
     namespace: str = "default"

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from kvscope.api.base import ApiModel, Duration, Name, NotNull, Period, Rule, count_or
-from kvscope.api.common import Column, Enforcement, Reference, Resource, Status
+from kvscope.api.common import Column, Enforcement, Erasure, Reference, Resource, Status
 from kvscope.api.selector import Selector, keeps_labels
 from kvscope_runtime.contract.bundle import ScopeKind
 
@@ -118,6 +118,8 @@ class SharingPolicyStatus(Status):
     """The `kvscope.dev/rotate` annotation that was last acted on."""
     enforced: Enforcement | None = None
     """Present once every Ready pod enforces this policy with its present members."""
+    erasure: Erasure | None = None
+    """Whether the state that the last rotate request retired is overwritten."""
 
 
 class SharingPolicy(Resource):

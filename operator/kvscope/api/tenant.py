@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from kvscope.api.base import ApiModel, Name, Rule, Text, matching
-from kvscope.api.common import Column, Enforcement, Reference, Resource, Status
+from kvscope.api.common import Column, Enforcement, Erasure, Reference, Resource, Status
 
 HttpsUrl = Annotated[Text, matching(r"https://[^\s@]+", "must be an https:// URL without credentials")]
 
@@ -73,6 +73,8 @@ class TenantStatus(Status):
     """The `kvscope.dev/rotate` annotation that was last acted on."""
     enforced: Enforcement | None = None
     """Present once every Ready pod enforces this Tenant's credentials and scopes."""
+    erasure: Erasure | None = None
+    """Whether the state that the last rotate request or suspension retired is overwritten."""
 
 
 class Tenant(Resource):

@@ -128,5 +128,7 @@ def _period(expected: Expectation, contact: Contact) -> float:
         return _WHILE_BUSY * 2
     if report.serial != expected.serial:
         return _WHILE_BUSY if contact.overdue else 0.1
+    if report.erased is not None and report.erased < report.serial:
+        return _WHILE_BUSY
     work = (*report.adapters.values(), *report.public_prefixes.values())
     return _WHILE_BUSY if any(progress.state == "pending" for progress in work) else _AT_REST

@@ -35,13 +35,13 @@ def rotate(
     kubeconfig: options.Kubeconfig = None,
     output: options.Output = Format.text,
 ) -> None:
-    """Retire cached state, so that nothing from before can be reused. No pod restarts."""
-    from kvscope.cli.actions import requests
+    """Retire and erase cached state; -o json gives a receipt. No pod restarts."""
+    from kvscope.cli.actions import requests, rotation
     from kvscope.cli.cluster.connection import Cluster, run
 
     async def work(cluster: Cluster) -> requests.Done:
         resource = await requests.find(cluster, words, _ROTATABLE)
-        return await requests.rotate(cluster, resource, timeout=options.duration(timeout) if wait else None)
+        return await rotation.rotate(cluster, resource, timeout=options.duration(timeout) if wait else None)
 
     run(Target(namespace, context, kubeconfig), work).print(as_json=output is Format.json)
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kvscope.api import names
 from kvscope.api.adapter import Adapter
@@ -13,13 +13,10 @@ from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.cache_namespace_status import Pending
 from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
-from kvscope.api.sharing_policy import SharingPolicy
-from kvscope.api.tenant import Tenant
 from kvscope.cli.cluster.connection import Cluster, checked_name
 from kvscope.cli.cluster.standing import revision_of, verdict_on, wait_for
 from kvscope.cli.errors import NO, CliError
 from kvscope.cli.output import abridged, count, line, show, show_json
-from kvscope.plan.access.sharing import decide_sharing
 from kvscope.plan.core.verdicts import listing, timestamp
 
 R = TypeVar("R", bound=Resource)
@@ -72,7 +69,7 @@ def _kind(word: str, kinds: Sequence[str]) -> type[Resource]:
     raise CliError(f"the kind must be one of {', '.join(kinds).lower()}, not {word}")
 
 
-async def _annotate(cluster: Cluster, resource: Resource, key: str, value: str | None = None) -> str:
+async def annotate(cluster: Cluster, resource: Resource, key: str, value: str | None = None) -> str:
     value = value or f"{timestamp(time.time())}-{secrets.token_hex(4)}"
     # With the uid, an object that was made anew since it was read is left alone.
     patch = {"metadata": {"uid": resource.uid, "annotations": {key: value}}}
@@ -80,40 +77,8 @@ async def _annotate(cluster: Cluster, resource: Resource, key: str, value: str |
     return value
 
 
-async def rotate(cluster: Cluster, resource: Resource, *, timeout: float | None) -> Done:
-    cold = await _cold_after_rotating(cluster, resource)
-    request = await _annotate(cluster, resource, names.ROTATE)
-    done = partial(Done, resource.kind, resource.name, request)
-    whose = f"the cache of {listing(cold, most=10)}" if cold else "no cache, since it governs none"
-    if timeout is None:
-        return done(False, f"rotation asked for, which retires {whose}")
-
-    def is_enforced(now: Any) -> bool:
-        status = now.status
-        # Someone else's later request retires the same state.
-        if status.last_handled_rotate is None or status.last_handled_rotate != now.annotation(names.ROTATE):
-            return False
-        if isinstance(now, CacheNamespace):
-            return bool(status.enforcing_replicas == status.ready_replicas)
-        return status.enforced is not None or verdict_on(now).reason.startswith("CacheNamespaceNot")
-
-    await wait_for(cluster, resource, is_enforced, timeout=timeout)
-    return done(True, f"rotated; every Ready pod has retired {whose}")
-
-
-async def _cold_after_rotating(cluster: Cluster, resource: Resource) -> list[str]:
-    """A Tenant takes its whole group with it."""
-    world, cold = await cluster.world(), set()
-    for cache in world.caches.values():
-        for circle in decide_sharing(cache, world).circles.values():
-            involved: list[CacheNamespace | SharingPolicy | Tenant] = [cache, circle.policy, *circle.members]
-            if any(each.uid == resource.uid for each in involved):
-                cold |= {member.name for member in circle.members}
-    return sorted(cold)
-
-
 async def reconcile(cluster: Cluster, resource: Resource, *, timeout: float | None) -> Done:
-    request = await _annotate(cluster, resource, names.RECONCILE)
+    request = await annotate(cluster, resource, names.RECONCILE)
     done = partial(Done, resource.kind, resource.name, request)
     if timeout is None:
         return done(False, "reconcile asked for")
@@ -151,7 +116,7 @@ async def pending_in(cluster: Cluster, name: str | None) -> tuple[CacheNamespace
 async def approve(cluster: Cluster, cache: CacheNamespace, digest: str, *, timeout: float | None) -> Done:
     """The operator acts only while `digest` names what is asked for, so no later change is approved."""
     held = [a for a in (await cluster.world()).adapters.values() if _is_held(a, cache)]
-    await _annotate(cluster, cache, names.APPROVE, digest)
+    await annotate(cluster, cache, names.APPROVE, digest)
     done = partial(Done, cache.kind, cache.name, digest)
     if timeout is None:
         return done(False, "approved")

@@ -54,8 +54,15 @@ def revision_of(resource: Resource) -> str | None:
     return pin.revision if pin else None
 
 
-async def wait_for(cluster: Cluster, resource: R, is_done: Callable[[R], bool], *, timeout: float) -> R:
-    """Polls, and after a moment says on stderr what is being waited for."""
+async def wait_for(
+    cluster: Cluster,
+    resource: R,
+    is_done: Callable[[R], bool],
+    *,
+    timeout: float,
+    awaiting: Callable[[R], str | None] = lambda _: None,
+) -> R:
+    """Polls, and after a moment says on stderr what is being waited for: `awaiting`, or else the verdict."""
     started, told = time.monotonic(), None
     while True:
         current = await cluster.resource(type(resource), resource.name)
@@ -65,6 +72,7 @@ async def wait_for(cluster: Cluster, resource: R, is_done: Callable[[R], bool], 
         awaited = verdict.message
         if verdict.state == "ready" or current.status == resource.status:
             awaited = "the operator has not acted on it yet; if this lasts, check that the operator runs"
+        awaited = awaiting(current) or awaited
         if waited > timeout:
             about = f"{resource.kind} {resource.name}"
             raise CliError(

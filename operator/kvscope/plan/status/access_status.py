@@ -26,6 +26,7 @@ from kvscope.plan.core.world import World
 from kvscope.plan.serving import Serving
 from kvscope.plan.status import abilities, health
 from kvscope.plan.status.cache_status import credential_limit
+from kvscope.plan.status.erasure import Holders
 from kvscope_runtime.contract.encoding import digest_of, short
 from kvscope_runtime.contract.features import needed_by
 
@@ -46,6 +47,7 @@ def access_statuses(
     live = [serving for serving in servings.values() if serving.versions]
     # A Tenant may just have been removed from any of them, so all must confirm.
     unconfirmed = next(filter(None, map(health.policy_not_confirmed, live)), None)
+    holders = Holders(servings.values(), world, with_strays=True)
     full = {name: serving.cache.name for serving in live for name in serving.issue.roster.refused}
     homes: dict[str, list[Serving]] = defaultdict(list)
     for serving in live:
@@ -62,6 +64,7 @@ def access_statuses(
                 homes[name],
                 world,
                 unconfirmed=unconfirmed,
+                holders=holders,
                 full=full.get(name),
                 awaited=awaited.get(name),
             ),
@@ -75,6 +78,7 @@ def _tenant_status(
     world: World,
     *,
     unconfirmed: Verdict | None,
+    holders: Holders,
     full: str | None,
     awaited: str | None,
 ) -> TenantStatus:
@@ -114,6 +118,7 @@ def _tenant_status(
         principals=len(proofs.keys) + len(proofs.tokens),
         epoch=short(digest_of(mark(tenant))),
         enforced=enforced,
+        erasure=holders.erasure(tenant, tenant.status.erasure, suspended=tenant.spec.suspend),
     )
 
 
@@ -157,6 +162,7 @@ def _policy_status(
     if missing := [tenant for tenant in policy.spec.tenants if tenant not in world.tenants]:
         message = f"spec.tenants names {listing(missing)}, which no Tenant is called; create or remove them"
         cautions.append(Caution("TenantsMissing", "TenantNotFound", message))
+    holders = Holders([serving] if serving else [], world, with_strays=serving is None)
     return SharingPolicyStatus(
         **summarise(policy, verdict, now=world.now, cautions=cautions),
         last_handled_reconcile=policy.annotation(names.RECONCILE),
@@ -165,6 +171,7 @@ def _policy_status(
         epoch=epoch,
         conflicts=tuple(conflicts[:_MAX_CONFLICTS]),
         enforced=enforced,
+        erasure=holders.erasure(policy, policy.status.erasure),
     )
 
 

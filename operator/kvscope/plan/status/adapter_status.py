@@ -7,7 +7,16 @@ from functools import partial
 from kvscope.api.adapter import Adapter, AdapterStatus
 from kvscope.api.source import Pin
 from kvscope.plan.content import adapters, pins
-from kvscope.plan.core.verdicts import Verdict, enforcement, listing, ready, stalled, summarise, waiting
+from kvscope.plan.core.verdicts import (
+    Caution,
+    Verdict,
+    enforcement,
+    listing,
+    ready,
+    stalled,
+    summarise,
+    waiting,
+)
 from kvscope.plan.core.world import World, selected
 from kvscope.plan.serving import Serving
 from kvscope.plan.status import health
@@ -57,7 +66,9 @@ def _status(adapter: Adapter, of_model: list[Serving], world: World) -> AdapterS
                 "Serving", f"{pin.revision} is served by {listing([h.cache.name for h in hosts])}"
             )
     return AdapterStatus(
-        **summarise(adapter, verdict, now=world.now, cautions=resolution.cautions()),
+        **summarise(
+            adapter, verdict, now=world.now, cautions=[*resolution.cautions(), *_overflows(adapter, hosts)]
+        ),
         last_handled_reconcile=pins.handled_reconcile(adapter, resolution),
         resolved=pin,
         loaded_pods=sum(adapters.has_loaded(pod, pin.digest) for h in hosts for pod in h.fleet.ready_pods)
@@ -65,6 +76,21 @@ def _status(adapter: Adapter, of_model: list[Serving], world: World) -> AdapterS
         else 0,
         enforced=enforced,
     )
+
+
+def _overflows(adapter: Adapter, hosts: list[Serving]) -> Iterator[Caution]:
+    """A warning only, since any of its callers can bring it about."""
+    for host in hosts:
+        state = host.lineup.states.get(adapter.uid)
+        if state and state.active:
+            pin = state.active.pin
+            pods = [p.child.name for p in host.fleet.pods if p.report and pin.digest in p.report.overflowed]
+            if pods:
+                message = (
+                    f"{pin.revision} gave NaN or infinite numbers on pod {listing(sorted(pods))}, and those "
+                    "requests failed; check its weights and lora_alpha, and upload a new revision"
+                )
+                yield Caution("Overflowed", "NotFinite", message)
 
 
 def _not_served(adapter: Adapter, pin: Pin, host: Serving) -> Verdict | None:

@@ -11,6 +11,7 @@ from kvscope.plan.core.world import World
 from kvscope.plan.rollout import images, workload
 from kvscope.plan.serving import Serving
 from kvscope.plan.status import abilities, health
+from kvscope.plan.status.erasure import Holders
 from kvscope_runtime.contract.features import needed_by
 
 
@@ -24,6 +25,7 @@ def cache_status(serving: Serving, world: World, directory: Directory) -> CacheN
         return None
     current = fleet.history.current
     serials = [bundles.bundle.serial for bundles in serving.issue.bundles.values()]
+    holders = Holders([serving], world)
     return CacheNamespaceStatus(
         **summarise(
             cache, _verdict(serving, world), now=world.now, cautions=_cautions(serving, world, directory)
@@ -48,6 +50,8 @@ def cache_status(serving: Serving, world: World, directory: Directory) -> CacheN
         selector=f"{names.CACHE_NAMESPACE}={cache.name}",
         credentials=serving.issue.roster.count,
         enforced_serial=max(serials, default=None) if serving.confirmed else before.enforced_serial,
+        erased_serial=holders.erased_serial(before.erased_serial),
+        erasure=holders.erasure(cache, before.erasure),
         endpoint=workload.endpoint(cache) if current else None,
     )
 
