@@ -94,13 +94,14 @@ def test_rotate_does_not_claim_what_a_pod_has_not_confirmed(stage, cli):
 def test_offboarding_gives_a_receipt_that_says_where_the_state_is_erased_and_where_not(stage, cli):
     stage.kubectl.apply(*tenant("leaver", key=key_of("leaver")))
     stage.status("tenant/leaver", "Enforced")
-    stage.kubectl("patch", "tenant", "leaver", "--type=merge", "-p", '{"spec": {"suspend": true}}')
     old, *_ = pods = sorted(stage.pods(), key=lambda pod: pod.name)
     try:
-        old.report = {"erased": 1}
-        assert f"not yet erased on {old.name}" in cli("rotate", "leaver", "--timeout", "3s", code=1).stderr
         old.report = {"features": FIRST_RELEASE, "erased": None}
         partial = cli.json("rotate", "leaver", "--wait")
+        old.report = {"erased": 1}
+        stage.kubectl("patch", "tenant", "leaver", "--type=merge", "-p", '{"spec": {"suspend": true}}')
+        stage.status("tenant/leaver", "Suspended")
+        assert f"not yet erased on {old.name}" in cli("rotate", "leaver", "--timeout", "2s", code=1).stderr
     finally:
         old.report = {}
     assert (partial["confirmed"], partial["erased"], partial["erasedAt"]) == (True, False, None)

@@ -14,7 +14,7 @@ from kvscope_runtime.gate.access.policy import Policy
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.engine import Engine
-from kvscope_runtime.gate.sync.erasure import Erasure
+from kvscope_runtime.gate.sync.erasure import ErasureRounds
 
 ROTATION_SPACING = 5.0
 """With thousands of staggered scopes one is always rotating, and each policy stalls the engine briefly."""
@@ -26,7 +26,7 @@ class CacheSync:
         self._pod = pod
         self._engine = engine
         self._adapters = adapters
-        self._erasure = Erasure(pod, engine)
+        self._erasure = ErasureRounds(pod, engine)
         self._lock = asyncio.Lock()
         self._policy: Policy | None = None
         self._rules: dict[str, ScopeRule] = {}

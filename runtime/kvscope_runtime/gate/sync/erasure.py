@@ -12,7 +12,7 @@ from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.engine import Engine
 
 
-class Erasure:
+class ErasureRounds:
     def __init__(self, pod: PodState, engine: Engine) -> None:
         self._pod = pod
         self._engine = engine
@@ -23,9 +23,8 @@ class Erasure:
         self, serial: int, policy: CachePolicy, *, leaving: Collection[str], prefixes_lag: bool
     ) -> None:
         """The engine has `policy`. It still lists the revisions in `leaving`, which `serial` drops."""
-        progress = self._pod.erasure
-        if progress.serial is None:
-            progress.serial = serial  # Nobody has been served yet.
+        if self._pod.erasure.serial is None:
+            self._pod.erasure.serial = serial  # Nobody has been served yet.
         is_new = (serial, policy) != self._seen
         if not (is_new or self._rounds):
             return
@@ -40,7 +39,7 @@ class Erasure:
             # A later round awaits all that an earlier one does, so of two equal ones it alone matters.
             rounds = [*(each for each in rounds if each[1] != present), (serial, present)]
         done = max((number for number, awaited in rounds if not awaited), default=0)
-        if done > progress.serial:
+        if done > self._pod.erasure.serial:
             await self._engine.settle()
-            progress.serial = done
+            self._pod.erasure.serial = done
         self._seen, self._rounds = (serial, policy), [each for each in rounds if each[1]]

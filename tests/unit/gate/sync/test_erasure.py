@@ -3,7 +3,7 @@ from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
 from kvscope_runtime.contract.features import ERASURE
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.state import PodState
-from kvscope_runtime.gate.sync.erasure import Erasure
+from kvscope_runtime.gate.sync.erasure import ErasureRounds
 
 POLICY = CachePolicy({"a": ScopeRule("2", Budget())})
 
@@ -13,7 +13,7 @@ class Stage:
 
     def __init__(self):
         self.pod = PodState(name="chat-0", identity="sha256:0")
-        self.erasure = Erasure(self.pod, self)
+        self.erasure = ErasureRounds(self.pod, self)
         self.left, self.asked = set(), []
 
     async def erase(self):
