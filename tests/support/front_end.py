@@ -105,7 +105,7 @@ async def front_end(folder):
         mock.patch.object(entry, "serve_http", hand_over),
         mock.patch.object(uvicorn.Server, "startup", uvicorn.Server.startup),
     ):
-        server.step_in(pod=pod, metrics=Metrics(pod), store=store, scratch=folder)
+        patches = server.step_in(pod=pod, metrics=Metrics(pod), store=store, scratch=folder)
         serving = asyncio.create_task(entry.build_and_serve(engine, "", None, args))
         try:
             done, _ = await asyncio.wait([built, serving], return_when=asyncio.FIRST_COMPLETED)
@@ -114,6 +114,7 @@ async def front_end(folder):
             yield app
         finally:
             serving.cancel()
+            patches.undo()
             envs.disable_envs_cache()
             engine.shutdown()
 

@@ -112,6 +112,28 @@ def test_revocation_ends_open_streams_of_that_tenant_only(pod):
     eventually(lambda: pod.metric("vllm:num_requests_running") == 0, timeout=30)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_each_client_raises_when_a_revocation_ends_its_stream(pod):
+    gpt = openai.OpenAI(base_url=f"{pod.url}/v1", api_key=bundles.key_of("a"), max_retries=0)
+    claude = anthropic.Anthropic(base_url=pod.url, api_key=bundles.key_of("a"), max_retries=0)
+    asked = {"model": bundles.MODEL, "stream": True, "extra_body": {"temperature": 0}}
+    streams = [
+        gpt.completions.create(**asked, prompt="hello", max_tokens=4000),
+        gpt.chat.completions.create(**asked, messages=QUESTION, max_tokens=4000),
+        gpt.responses.create(**asked, input="hello", max_output_tokens=4000),
+    ]
+    messages = claude.messages.create(**asked, messages=QUESTION, max_tokens=4000)
+    pod.apply(scopes=pod.bundle.scopes, tenants=pod.bundle.tenants | {"a": bundles.tenant("a", None)})
+    for stream in streams:
+        with pytest.raises(openai.APIError, match="is suspended") as ended:
+            list(stream)
+        assert ended.value.code == "tenant_not_admitted"
+    with pytest.raises(anthropic.APIStatusError, match="is suspended") as ended:
+        list(messages)
+    assert ended.value.body["error"]["type"] == "permission_error"
+    assert pod.complete("b", "hello").status_code == 200
+
+
 @pytest.mark.parametrize(
     ("path", "stream"),
     [("/v1/chat/completions", False), ("/v1/chat/completions", True), ("/v1/messages", True)],
@@ -179,6 +201,46 @@ def test_a_rejected_prompt_is_not_logged(pod):
         pod.record(pod.post("a", path, body | {"max_tokens": 1}))
     assert "<withheld>" in pod.log.read_text()
     assert prompt not in pod.log.read_text()
+
+
+def test_a_grammar_is_not_logged(pod):
+    secret = text(24)
+    grammars = [
+        {"json": {"type": "string", "pattern": f"a^{secret}"}},
+        {"json": {"$ref": secret}},
+        {"regex": f"a^{secret}"},
+        {"grammar": f'start: "{secret}" x\nx: /a/ & /{secret}/'},
+        # llguidance passes this one, and then xgrammar fails on it in the engine core.
+        {
+            "json": {
+                "anyOf": [{"type": "integer", "multipleOf": 2}, {"$ref": f"#/$defs/{secret}%20"}],
+                "$defs": {f"{secret} ": {}},
+            }
+        },
+    ]
+    assert pod.complete("a", "hello", structured_outputs={"regex": secret}).status_code == 200
+    for grammar in grammars:
+        pod.record(pod.complete("a", "hello", max_tokens=3, structured_outputs=grammar))
+    assert "Failed to compile grammar" in pod.log.read_text()
+    assert secret not in pod.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"prompt": ["a"] * 200, "n": 1000}, "prompts times choices"),
+        ({"prompt": ["a" * 4000] * 20, "logprobs": 20, "echo": True, "stream": True}, "logprobs"),
+        ({"n": 2, "max_tokens": 4000, "logprobs": 20}, "logprobs"),
+        ({"structured_outputs": {"json": {"type": "array", "minItems": 2**40}}}, "minItems"),
+        ({"structured_outputs": {"regex": "a" * 20_000}, "n": 1000}, "grammar times choices"),
+        ({"bad_words": [letter * 250 for letter in "abcde"]}, "bad_words"),
+    ],
+)
+def test_a_request_past_a_limit_is_told_which(pod, fields, words):
+    refused = pod.complete("a", **{"prompt": "hello", "temperature": 1} | fields)
+    assert words in refused.text
+    assert pod.record(refused)["refusal"] == "request_too_large"
+    assert pod.complete("a", ["a", "b"], n=2, temperature=1, logprobs=20, bad_words=["a"]).status_code == 200
 
 
 def test_vllms_own_errors_carry_the_headers_too(pod):

@@ -15,6 +15,7 @@ from kvscope_runtime.gate.access.auth import Caller
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.access.headers import RequestHeaders
 from kvscope_runtime.gate.access.policy import Policy
+from kvscope_runtime.gate.access.shares import Holding
 
 # Ids must be unique, not secret, and asking the kernel for each would hand the interpreter to another thread.
 _ids = random.Random()
@@ -41,6 +42,7 @@ class Call:
 
     policy: Policy | None = None
     caller: Caller | None = None
+    holding: Holding | None = None
     scope: Scope | None = None
     model: str | None = None
     adapter: str | None = None

@@ -1,5 +1,6 @@
 """The two ways in which the runtime says no: to a request, and to starting at all."""
 
+import json
 from typing import Any
 
 from kvscope_runtime.gate.access.asgi import Headers
@@ -36,9 +37,20 @@ class Refusal(Exception):
             return {"type": "error", "error": error}
         return {"error": {**error, "param": self.param, "code": self.code}}
 
+    def event(self, path: str, *, after: int) -> bytes:
+        """The same as the end of a stream, which has had `after` events."""
+        document = self.document(path)
+        if path == "/v1/responses":
+            # The API documents the flat fields, and OpenAI's clients raise only if there is an `error`.
+            document |= {**document["error"], "type": "error", "sequence_number": after}
+        data = b"data: %s\n\n" % json.dumps(document).encode()
+        return b"event: error\n" + data if "type" in document else data + b"data: [DONE]\n\n"
+
     def headers(self) -> Headers:
         if self.status == 401:
             return [(b"www-authenticate", b"Bearer")]
+        if self.status == 408:
+            return [(b"connection", b"close")]
         if self.status in (429, 503):
             return [(b"retry-after", b"1")]
         return []

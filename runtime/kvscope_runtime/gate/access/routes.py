@@ -18,23 +18,29 @@ class Route:
     method: str
     fields: frozenset[str] = frozenset()
     """Those that pass unchanged. `fields.SCOPED` and `fields.REFUSED` hold for every route."""
+    batched: tuple[str, ...] = ()
+    """The fields that may list several prompts."""
 
+
+_POOLING = Route("POST", fields.POOLING, ("input",))
+_SCORING = Route(
+    "POST", fields.SCORING, ("queries", "documents", "items", "text_1", "text_2", "data_1", "data_2")
+)
 
 ALLOWED = {
     HEALTH: Route("GET"),
     MODELS: Route("GET"),
     "/version": Route("GET"),
     "/v1/chat/completions": Route("POST", fields.CHAT),
-    "/v1/chat/completions/batch": Route("POST", fields.CHAT_BATCH),
-    "/v1/completions": Route("POST", fields.COMPLETION),
+    "/v1/chat/completions/batch": Route("POST", fields.CHAT_BATCH, ("messages",)),
+    "/v1/completions": Route("POST", fields.COMPLETION, ("prompt",)),
     "/v1/responses": Route("POST", fields.RESPONSES),
     "/v1/messages": Route("POST", fields.MESSAGES),
     "/v1/messages/count_tokens": Route("POST", fields.MESSAGES),
     "/tokenize": Route("POST", fields.TOKENIZE),
     "/detokenize": Route("POST", fields.TOKENIZE),
-    **dict.fromkeys(("/v1/embeddings", "/classify", "/pooling"), Route("POST", fields.POOLING)),
-    **dict.fromkeys(("/score", "/v1/score"), Route("POST", fields.SCORING)),
-    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route("POST", fields.SCORING)),
+    **dict.fromkeys(("/v1/embeddings", "/classify", "/pooling"), _POOLING),
+    **dict.fromkeys(("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"), _SCORING),
 }
 
 REFUSED = {

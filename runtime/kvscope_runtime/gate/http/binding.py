@@ -4,14 +4,22 @@ import json
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvscope_runtime.gate.access import fields, routes, salts
+from kvscope_runtime.gate.access import fields, routes, salts, sizes
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.access.headers import is_request_id
 from kvscope_runtime.gate.access.policy import Grant
 from kvscope_runtime.gate.http import body
 from kvscope_runtime.gate.sync.adapters import Adapters
+
+
+class Parsed(NamedTuple):
+    request: dict[str, Any]
+    raw: bytes | None
+    """The body as it was sent, unless a field had to be dropped."""
+    prompts: int
+    choices: int
 
 
 class Binder:
@@ -20,13 +28,19 @@ class Binder:
         self._adapters = adapters
         self._undecided = undecided
 
-    def bind(self, call: Call, admission: Grant, raw: bytes, *, no_store: bool) -> bytes:
-        """Returns the body that vLLM may see: `raw` itself, unless a field had to be dropped or replaced."""
-        sent = body.parse(raw)
-        allowed = routes.ALLOWED[call.path].fields
-        request = fields.screen(sent, allowed=allowed, unknown=self._undecided.get(call.path, frozenset()))
+    def parse(self, path: str, raw: bytes, context: int) -> Parsed:
+        """All that needs no policy, and so may run on any thread."""
+        sent, route = body.parse(raw), routes.ALLOWED[path]
+        request = fields.screen(sent, allowed=route.fields, unknown=self._undecided.get(path, frozenset()))
+        prompts, choices = sizes.check(request, batched=route.batched, size=len(raw), context=context)
+        return Parsed(request, raw if request is sent else None, prompts, choices)
+
+    def bind(self, call: Call, admission: Grant, parsed: Parsed, *, no_store: bool) -> bytes:
+        """Returns the body that vLLM may see: the one sent, unless a field had to be dropped or replaced."""
+        request = parsed.request
         adapter, revision = self._bind_model(call, admission, body.text(request, "model"))
-        call.per_prompt = _per_prompt(request)
+        call.width = parsed.prompts * parsed.choices
+        call.per_prompt = sys.maxsize if request.get("use_beam_search") else parsed.choices
         call.scope = admission.scope
         call.stamp = salts.stamp(
             admission.scope_name,
@@ -45,7 +59,7 @@ class Binder:
             if call.client_id is None and is_request_id(given := body.text(request, "request_id")):
                 call.client_id = given
             request = {**request, "request_id": call.engine_id}
-        return raw if request is sent else json.dumps(request).encode()
+        return parsed.raw if parsed.raw and request is parsed.request else json.dumps(request).encode()
 
     def _bind_model(self, call: Call, admission: Grant, model: str) -> tuple[str, str]:
         """The Adapter's uid and its revision's digest; both empty for the base model."""
@@ -56,10 +70,3 @@ class Binder:
         revision = self._adapters.revision(adapter)
         call.adapter, call.adapter_revision = adapter.name, revision.revision
         return adapter.uid, revision.digest
-
-
-def _per_prompt(request: dict[str, Any]) -> int:
-    if request.get("use_beam_search"):
-        return sys.maxsize
-    samples = request.get("n")
-    return samples if isinstance(samples, int) and 1 < samples < sys.maxsize else 1

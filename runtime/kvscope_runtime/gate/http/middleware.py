@@ -7,6 +7,7 @@ a credential learns nothing, not even which routes exist.
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvscope_runtime.gate.access import routes
@@ -15,7 +16,8 @@ from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.access.headers import RequestHeaders, is_request_id
 from kvscope_runtime.gate.access.policy import Grant
-from kvscope_runtime.gate.http import body
+from kvscope_runtime.gate.access.shares import PLACES, Holding, Shares
+from kvscope_runtime.gate.http import body, lanes
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.reply import Reply
 from kvscope_runtime.gate.state import STALE, PodState
@@ -47,6 +49,7 @@ class Gate:
         self._binder = binder
         self._metrics = metrics
         self._write = write
+        self._shares = Shares()
 
     async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
         if connection["type"] == "lifespan":
@@ -60,11 +63,15 @@ class Gate:
             await reply.answer(200 if self._pod.is_ready() else 503, {})
             return
         self._pod.traffic.calls.add(call)
+        token = CURRENT.set(call)
         try:
             await self._serve(call, connection, receive, reply)
         except Refusal as refusal:
             await reply.refuse(refusal)
         finally:
+            CURRENT.reset(token)
+            if call.holding:
+                call.holding.close()
             self._pod.traffic.calls.discard(call)
             call.ticket = None
             call.status = call.status or 500
@@ -102,11 +109,23 @@ class Gate:
             return
         raw = b""
         if route.method == "POST":
-            raw = await body.read(receive, announced=headers.content_length())
-            # Once more, or a slow upload would be a way to outlast a revocation.
-            admission = self._admit(call, headers)
-            raw = self._binder.bind(call, admission, raw, no_store=headers.no_store())
+            raw = await self._take_body(call, headers, receive, Holding(self._shares, admission.scope_name))
         await self._forward(call, connection, headers.forwarded(), raw, receive, reply)
+
+    async def _take_body(
+        self, call: Call, headers: RequestHeaders, receive: Receive, holding: Holding
+    ) -> bytes:
+        call.holding = holding
+        raw = await body.read(receive, holding, announced=headers.content_length())
+        await holding.begin(body.weight(raw))
+        parse = partial(self._binder.parse, call.path, raw, self._engine.max_model_len)
+        parsed = await lanes.aside(parse) if holding.is_heavy else parse()
+        # Once more, or a slow upload would be a way to outlast a revocation.
+        admission = self._admit(call, headers)
+        raw = self._binder.bind(call, admission, parsed, no_store=headers.no_store())
+        holding.take("prompts and choices", call.width)
+        holding.is_heavy |= call.width > PLACES
+        return raw
 
     def _admit(self, call: Call, headers: RequestHeaders) -> Grant:
         policy = call.policy = self._pod.enforced
@@ -134,16 +153,14 @@ class Gate:
 
         own = [(b"content-length", b"%d" % len(raw)), (b"x-request-id", call.engine_id.encode())]
         inner = {**connection, "headers": headers + own, "query_string": b""}
-        token = CURRENT.set(call)
         try:
             await self._app(inner, replay, reply.send)
         except Exception:
-            # Here and not in the server above, where the error's message would not be redacted.
-            logger.exception("The request failed inside vLLM")
-            if not reply.started:
+            if call.refusal is None:
+                # Here and not in the server above, where the error's message would not be redacted.
+                logger.exception("The request failed inside vLLM")
+            if not reply.ended:
                 raise call.refusal or Refusal(500, "engine_error", "The engine failed.") from None
-        finally:
-            CURRENT.reset(token)
 
 
 def _model_list(admission: Grant, *, max_model_len: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.telemetry import explain
 
 _OWN_HEADERS = (b"x-request-id", b"cache-status")
+_BUFFERED = 64 << 10
 
 
 class Reply:
@@ -20,13 +21,14 @@ class Reply:
     response can still become a refusal, with its proper status.
     """
 
-    __slots__ = ("_call", "_held", "_pod", "_send", "ended", "started")
+    __slots__ = ("_call", "_events", "_held", "_pod", "_send", "ended", "started")
 
     def __init__(self, call: Call, pod: PodState, send: Send) -> None:
         self._call = call
         self._pod = pod
         self._send = send
         self._held: list[Message] = []
+        self._events = 0
         self.started = False
         self.ended = False
 
@@ -35,11 +37,11 @@ class Reply:
             return
         is_body = message["type"] == "http.response.body"
         is_last = is_body and not message.get("more_body")
-        if self.started:
-            self.ended = is_last
-            await self._send(message)
-        elif self._call.refusal is not None:
+        if self._call.refusal is not None:
             await self.refuse(self._call.refusal)
+        elif self.started:
+            self.ended = is_last
+            await self._pass(message)
         else:
             self._held.append(message)
             if is_last or (is_body and (self._call.outcomes or EXPLANATIONS in self._pod.abilities.disabled)):
@@ -48,7 +50,12 @@ class Reply:
 
     async def refuse(self, refusal: Refusal) -> None:
         self._call.refusal = refusal
-        await self.answer(refusal.status, refusal.document(self._call.path), refusal.headers())
+        if self.started:  # Only a stream is ever sent in part.
+            self.ended = True
+            event = refusal.event(self._call.path, after=self._events)
+            await self._send({"type": "http.response.body", "body": event})
+        else:
+            await self.answer(refusal.status, refusal.document(self._call.path), refusal.headers())
 
     async def answer(self, status: int, document: dict[str, Any], headers: Headers | None = None) -> None:
         body = json.dumps(document).encode()
@@ -69,5 +76,20 @@ class Reply:
             headers.append((b"connection", b"close"))
         self.started, self._held = True, []
         call.status = call.status or start["status"]
-        for message in ({**start, "headers": headers}, *rest):
+        if call.holding:
+            call.holding.prepared()
+        await self._send({**start, "headers": headers})
+        for message in rest:
+            await self._pass(message)
+
+    async def _pass(self, message: Message) -> None:
+        self._events += 1
+        size, holding = len(message.get("body", b"")), self._call.holding
+        if size < _BUFFERED or holding is None:
             await self._send(message)
+            return
+        # The server buffers any one message, and waits only before the next. Until then the scope holds it.
+        holding.add("bytes", size)
+        await self._send({**message, "more_body": True})
+        await self._send({**message, "body": b""})
+        holding.add("bytes", -size)

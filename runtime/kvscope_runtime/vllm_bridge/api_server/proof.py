@@ -17,6 +17,8 @@ from kvscope_runtime.vllm_bridge.api_server import link
 from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
+_PIXEL = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
+
 
 def takes_media(client: Any) -> bool:
     return bool(client.model_config.supports_multimodal_inputs)
@@ -34,6 +36,11 @@ class VllmProof:
         occasions = [*await self._call_routes(), *(["hit"] if hit else [])]
         if takes_media(self._client) and self._patches.fits(hooks.MEDIA) and await self._process_media():
             occasions.append("media")
+        if takes_media(self._client) and self._patches.fits(hooks.DECODING):
+            from vllm.multimodal.media import MediaConnector
+
+            await MediaConnector().fetch_image_async(_PIXEL)
+            occasions.append("image")
         await self._client.engine_core.abort_requests_async([SELF_TEST])
         await self._client.reset_prefix_cache()
         in_core = await link.control(self._client, wire.MISSING_HOOKS, json.dumps(occasions).encode())

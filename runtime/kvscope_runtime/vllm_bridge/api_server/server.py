@@ -24,8 +24,19 @@ from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.steward import Steward
 from kvscope_runtime.gate.sync.store import StoreView
+from kvscope_runtime.gate.telemetry import redaction
 from kvscope_runtime.gate.telemetry.metrics import Metrics
-from kvscope_runtime.vllm_bridge.api_server import link, models, renderer, schemas, settings, spans, stamps
+from kvscope_runtime.vllm_bridge.api_server import (
+    intake,
+    link,
+    models,
+    renderer,
+    schemas,
+    settings,
+    spans,
+    stamps,
+    validation,
+)
 from kvscope_runtime.vllm_bridge.api_server.frontend import VllmEngine
 from kvscope_runtime.vllm_bridge.api_server.proof import VllmProof, takes_media
 from kvscope_runtime.vllm_bridge.api_server.protocol import BoundedHeadProtocol
@@ -96,6 +107,7 @@ async def _prepare(
         _hook_serving_code(app.state, engine, pod, patches)
         undecided = schemas.undecided(app)
         schemas.drop_refused_routes(app)
+        validation.bound_validation(app, patches)
     except AttributeError as error:
         raise DoesNotFit(error) from error
     life.follow_engine(pod, lambda: not client.errored)
@@ -121,6 +133,7 @@ async def _prepare(
 
     steward = Steward(pod, engine, adapters=adapters)
     await steward.prepare()
+    redaction.mute_native_warnings()
     envs.enable_envs_cache()  # As the engine core does: several are read for each request.
     return gate, steward
 
@@ -130,9 +143,11 @@ def _hook_serving_code(state: Any, engine: VllmEngine, pod: PodState, patches: P
     link.listen(client, patches)
     stamps.stamp_requests(client, engine.loras, patches)
     models.bind_models(state.openai_serving_models, engine.loras, pod, patches)
-    renderer.carry_calls(client.renderer, patches)
+    intake.pace_prompts(client, patches)
+    renderer.share_threads(client.renderer, patches)
     if takes_media(client):
         renderer.scope_media(client.renderer, patches)
+        renderer.bound_decoding(patches)
     if engine.generates:
         patches.fits(hooks.RENDERER)
     if client.output_processor.tracing_enabled:

@@ -33,6 +33,8 @@ DEFAULT_VARIABLES = {
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
     # Compiled grammars are cached by schema alone, so timing would tell which schemas others have used.
     "VLLM_XGRAMMAR_CACHE_MB": "0",
+    # Its warnings quote the caller's grammar, past Python's logging.
+    "LLGUIDANCE_LOG_LEVEL": "0",
 }
 # To vLLM, no list means every host, the pod's own admin port included. It quotes the list when it refuses.
 NO_MEDIA_DOMAINS = ["none: send a data URL, or ask for the host to be added to --allowed-media-domains"]

@@ -24,7 +24,7 @@ from kvscope_runtime.contract.features import (
     SPAN_ATTRIBUTES,
 )
 
-Occasion = Literal["hit", "completion", "tokenizer", "media", "refused media"]
+Occasion = Literal["hit", "completion", "tokenizer", "media", "image", "refused media"]
 """What the self-test cannot bring about with every model."""
 
 
@@ -95,9 +95,40 @@ ADAPTERS = Hook(
 THREADS = Hook(
     "threads",
     "api_server",
-    "work on the renderer's threads keeps its caller's salt, and its logs hold no prompt",
+    "scopes take the renderer's threads in turn, its work keeps the salt, and its logs hold no prompt",
     patches=("app.state.engine_client.renderer._executor.submit",),
     fires_on={"submit": "tokenizer"},
+)
+VALIDATION = Hook(
+    "validation",
+    "api_server",
+    "a large or wrong body holds up no other caller while it is validated",
+    patches=("fastapi.dependencies.utils:request_body_to_args",),
+    uses=("fastapi._compat:ModelField.validate(value)",),
+)
+INTAKE = Hook(
+    "intake",
+    "api_server",
+    "a call's tokens, logprobs and grammars are bounded, and its prompts reach the engine in turns",
+    patches=(
+        "app.state.engine_client.add_request(request_id, prompt, params)",
+        "vllm:SamplingParams._validate_structured_outputs(model_config, structured_outputs_config, "
+        "tokenizer)",
+    ),
+    uses=("app.state.engine_client.input_processor.structured_outputs_config",),
+    fires_on={"_validate_structured_outputs": "completion"},
+)
+DECODING = Hook(
+    "decoding",
+    "api_server",
+    "scopes decode media in turn, and a call's images are bounded",
+    patches=(
+        "vllm.multimodal.media.connector:global_thread_pool.submit",
+        "vllm.multimodal.media.image:open_image",
+    ),
+    features=(MEDIA_INPUTS,),
+    only_for="multimodal models",
+    fires_on={"submit": "image", "open_image": "image"},
 )
 MEDIA = Hook(
     "media",

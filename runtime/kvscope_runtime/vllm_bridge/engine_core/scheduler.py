@@ -16,6 +16,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
+from kvscope_runtime.gate.telemetry import redaction
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.engine_core import fit
 from kvscope_runtime.vllm_bridge.engine_core.supervisor import Supervisor
@@ -34,6 +35,8 @@ class ScopedScheduler(Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.kvscope_anew = partial(Supervisor, self, stock_add=super().add_request, clock=clock)
         self.kvscope = self.kvscope_anew()
+        redaction.install()
+        redaction.mute_native_warnings()
 
     def add_request(self, request: Any) -> None:
         if request.request_id in self.requests:

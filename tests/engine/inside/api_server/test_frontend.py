@@ -1,6 +1,7 @@
 """Each API, through vLLM's real front end."""
 
 import asyncio
+import threading
 from unittest import mock
 
 import httpx2
@@ -17,10 +18,12 @@ from kvscope_runtime.contract.engine import Stamp
 from kvscope_runtime.gate.access import routes
 from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.errors import Unfit
-from kvscope_runtime.vllm_bridge.api_server import renderer, settings
+from kvscope_runtime.gate.access.shares import Holding, Shares
+from kvscope_runtime.vllm_bridge.api_server import intake, renderer, settings
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from tests.support.front_end import SYSTEM, detail, front_end, post
+from tests.support.odd_requests import PIXEL
 
 in_one_loop = pytest.mark.asyncio(loop_scope="module")
 
@@ -132,6 +135,89 @@ async def test_media_is_keyed_by_scope_on_the_renderers_threads(app, uuid, reque
 
     first, repeat, other = await asyncio.gather(*map(key, "aab"))
     assert first == repeat != other
+
+
+@in_one_loop
+async def test_validation_stops_at_the_first_wrong_item(app):
+    few, many = [await post(app, "a", "/v1/responses", {"input": [{}] * count}) for count in (1, 500)]
+    assert few.status_code == many.status_code == 400
+    assert few.json()["error"]["message"].split()[0] == many.json()["error"]["message"].split()[0]
+
+
+@in_one_loop
+async def test_a_scopes_heavy_work_holds_up_no_short_prompt(app):
+    stuck, release = threading.Event(), threading.Event()
+    tokenizer = app.state.engine_client.renderer.tokenizer
+    tokenize = type(tokenizer).__call__
+
+    def slow_if_long(self, text, **options):
+        if len(text) > 1000:
+            stuck.set()
+            release.wait()
+        return tokenize(self, text, **options)
+
+    with mock.patch.object(type(tokenizer), "__call__", slow_if_long):
+        heavy = asyncio.gather(*(post(app, "a", "/tokenize", {"prompt": "a" * 40_000}) for _ in range(3)))
+        try:
+            assert await asyncio.to_thread(stuck.wait, 60)
+            short = post(app, "b", "/v1/completions", {"prompt": "hello", "max_tokens": 1})
+            assert (await asyncio.wait_for(short, 60)).status_code == 200
+        finally:
+            release.set()
+        assert [response.json()["count"] for response in await heavy] == [40_000] * 3
+
+
+@in_one_loop
+async def test_a_grammar_is_checked_once_and_off_the_event_loop(app):
+    threads = []
+
+    def validate(_):
+        threads.append(threading.current_thread())
+
+    body = {"prompt": "a", "max_tokens": 1, "structured_outputs": {"regex": "a"}}
+    with (
+        mock.patch("vllm.v1.structured_output.backend_xgrammar.validate_xgrammar_grammar", validate),
+        mock.patch.object(app.state.engine_client.output_processor, "add_request", side_effect=ValueError),
+    ):
+        await post(app, "a", "/v1/completions", body)
+    assert len(threads) == 1
+    assert threads != [threading.current_thread()]
+
+
+@in_one_loop
+@pytest.mark.parametrize(
+    ("limit", "value", "fields"), [("MAX_TOKENS", 0, {"n": 6}), ("MAX_LOGPROBS", 399, {"prompt_logprobs": 0})]
+)
+async def test_what_a_call_multiplies_is_bounded(app, limit, value, fields):
+    with mock.patch.object(intake, limit, value):
+        refused = await post(app, "a", "/v1/completions", {"prompt": "a" * 400, "max_tokens": 1} | fields)
+        served = await post(app, "a", "/v1/completions", {"prompt": "a" * 400, "max_tokens": 1})
+    assert (refused.json()["error"]["code"], served.status_code) == ("request_too_large", 200)
+
+
+@in_one_loop
+async def test_an_answer_of_no_set_length_ends_where_its_logprobs_do(app):
+    body = {"prompt": ["a", "b"], "max_tokens": None, "logprobs": 1, "ignore_eos": True}
+    core = app.state.engine_client.engine_core
+    with mock.patch.object(intake, "MAX_LOGPROBS", 12):
+        await post(app, "a", "/v1/completions", body)
+    assert [request.sampling_params.max_tokens for request in core.requests[-2:]] == [3, 3]
+
+
+@in_one_loop
+async def test_an_images_pixels_are_counted_before_it_is_decoded(app, request):
+    from vllm.multimodal.media import MediaConnector
+
+    renderer.bound_decoding(patches := Patches(app=app))
+    request.addfinalizer(patches.undo)
+    call = Call(holding=Holding(Shares(), "scope"))
+    await call.holding.begin(1)
+    CURRENT.set(call)
+    with mock.patch.object(renderer, "MAX_PIXELS", 1):
+        await MediaConnector().fetch_image_async(PIXEL)
+        with pytest.raises(Exception, match="pixels"):
+            await MediaConnector().fetch_image_async(PIXEL)
+    assert call.refusal.code == "request_too_large"
 
 
 @in_one_loop

@@ -34,6 +34,8 @@ def test_the_gate_reads_a_body_as_vllm_does_or_not_at_all(inner, wrapped):
         (nested(body.MAX_DEPTH + 1), "body_too_deep"),
         (nested(500_000), "body_too_deep"),
         (b'{"a":[' + b"[]," * body.MAX_MARKS, "body_too_large"),
+        (b'{"b":[%s1]}' % (b"{}," * body.MAX_CONTAINERS), "body_too_large"),
+        (json.dumps(dict.fromkeys(range(body.MAX_STRINGS + 1))).encode(), "body_too_large"),
         ('{"priority": 1}'.encode("utf-16"), "body_invalid"),
         ('{"priority": 1}'.encode("utf-16-le"), "body_invalid"),
         (b'{"n": ' + b"9" * 5000 + b"}", "body_invalid"),
@@ -50,6 +52,7 @@ def test_a_body_past_a_limit_or_not_an_object_is_refused(raw, code):
 
 def test_real_use_is_within_the_limits():
     assert body.parse(nested(body.MAX_DEPTH))
+    assert body.parse(json.dumps({"prompt": '"' * 1_000_000}).encode())
     assert body.parse(json.dumps({"prompt": "[{" * 100_000}).encode())
     assert len(body.parse(json.dumps({"prompt": [[1] * 1_000_000]}).encode())["prompt"][0]) == 1_000_000
 
