@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-gpu test-floors review-vllm lint generate pins
+.PHONY: install demo test test-quick test-requests test-gpu test-floors review-vllm lint generate pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -21,6 +21,11 @@ test: install
 # Needs no engine, cluster, registry or object store.
 test-quick: install
 	$(RUN) pytest -n 2 tests/unit $(addprefix --ignore tests/unit/sources/,test_oci.py test_s3.py) $(ARGS)
+
+# Odd combinations of request fields against a live engine. A failure names its seeds.
+test-requests: install
+	KVSCOPE_TEST_SEED=$(or $(SEED),$$(date +%s)) KVSCOPE_TEST_REQUESTS=$(or $(REQUESTS),20000) \
+		$(RUN) pytest tests/engine/gate/test_any_request.py $(ARGS)
 
 # The engine's tests against the CUDA build of vLLM that VLLM_PYTHON already has.
 VLLM_PYTHON ?= $(PYTHON)
