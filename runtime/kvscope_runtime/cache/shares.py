@@ -1,27 +1,56 @@
 """Whose turn it is when the engine is full: the waiting scope that has been served least for its weight.
 
-Service is counted in tokens computed, so a hit is cheap, and a scope that hits keeps its turn for longer,
-which keeps its prefix in use. This is the virtual token counter of Sheng et al. (arXiv 2401.00588). Tokens
-count only while somebody waits, and no scope stands below the *floor*, the least served of those that wait.
-So an idle scope banks no credit, and use of an engine that nobody else wanted is no debt.
+Service is counted in tokens computed, so a hit is cheap. This is the virtual token counter of Sheng et al.
+(arXiv 2401.00588). Tokens count only while somebody waits, and no scope stands below the *floor*, the least
+served of those that wait. So an idle scope banks no credit, and use of an engine that nobody else wanted is
+no debt.
+
+Strict turns would undo the cache: a scope that has just paid for a long document would go last, and find it
+evicted when its other questions about it come up. So it keeps the turn for those, on a bounded `_Streak`.
 """
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple, Protocol
 
 from kvscope_runtime.cache.accounts import Account, Visit
 
 _Rank = tuple[float, int, int, Account]
 
 
+STREAK = 3
+"""A streak ends once its scope has been served so many times the prompt that began it."""
+CHEAP = 4
+"""A request that costs less than a part in so many of that prompt does not wait for the streak."""
+
+
+class Prompts(Protocol):
+    def cost(self, visit: Visit) -> int:
+        """The tokens of its prompt that are not cached."""
+
+    def hashes(self, visit: Visit) -> Sequence[Hashable]: ...
+
+
+class _Streak(NamedTuple):
+    account: Account
+    tokens: int
+    until: float
+    middle: int
+    """The position of a block halfway through the prompt, which a request must share."""
+    block_hash: Hashable
+
+
 class FairQueue:
     """One line for each scope, in order of arrival."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompts: Prompts, *, step_tokens: int) -> None:
         self.lines: dict[Account, OrderedDict[Visit, None]] = {}
         self.length = 0
+        self._prompts = prompts
+        self._step_tokens = step_tokens
+        self._streak: _Streak | None = None
         self._floor = 0.0
         self._ceiling = 0.0
         self._heap: list[_Rank] | None = None
@@ -57,25 +86,40 @@ class FairQueue:
 
     def ranked(self) -> Iterator[Visit]:
         """The first of each line, in the order of their turns."""
-        return (next(iter(self.lines[rank[-1]])) for rank in sorted(self._ranks()))
+        yield (first := self.peek())
+        yield from (self._first(each) for *_, each in sorted(self._ranks()) if each is not first.account)
 
     def has_turns(self) -> bool:
         return bool(self._ranks() if self._resting else self.lines)
 
     def peek(self) -> Visit:
-        return next(iter(self.lines[self._ranks()[0][-1]]))
+        least, streak = self._first(self._ranks()[0][-1]), self._streak
+        if streak and streak.account is not least.account and self._goes_on(streak):
+            return least if CHEAP * self._prompts.cost(least) < streak.tokens else self._first(streak.account)
+        return least
 
-    def pop(self, tokens: int) -> None:
-        """Ends the turn of what `peek` gave. Until `settle`, the scope counts as served these tokens."""
-        heap = self._ranks()
-        _, running, order, account = heap[0]
-        self._advanced.setdefault(account, account.served)
-        account.served += tokens / account.weight
-        self._remove(next(iter(self.lines[account])))
-        if account in self.lines:
-            heapq.heapreplace(heap, (account.served, running + 1, order, account))
+    def pop(self, visit: Visit, *, cost: int) -> None:
+        """Takes what `peek` gave. Until `settle`, its scope counts as served what it can get in one step."""
+        heap, account = self._ranks(), visit.account
+        before = account.served
+        self._advanced.setdefault(account, before)
+        account.served += min(cost, self._step_tokens) / account.weight
+        self._remove(visit)
+        if heap[0][-1] is not account:
+            self._heap = None
+        elif account in self.lines:
+            heapq.heapreplace(heap, (account.served, heap[0][1] + 1, heap[0][2], account))
         else:
             heapq.heappop(heap)
+        if (
+            account in self.lines
+            and 2 * cost > visit.prompt_tokens
+            and (hashes := self._prompts.hashes(visit))
+        ):
+            middle = len(hashes) // 2
+            streak = _Streak(account, cost, before + STREAK * cost / account.weight, middle, hashes[middle])
+            if self._goes_on(streak):
+                self._streak = streak
 
     def settle(self, computed: Iterable[tuple[Account, int]], *, rivals: Collection[Account]) -> None:
         """Ends a step. `rivals` want more than it gave them, though they have nothing in line."""
@@ -93,6 +137,16 @@ class FairQueue:
             account.served = self.standing(account) + tokens / account.weight
             self._ceiling = max(self._ceiling, account.served)
         self._floor = min(map(self.standing, chain(self.lines, rivals)))
+
+    def _first(self, account: Account) -> Visit:
+        return next(iter(self.lines[account]))
+
+    def _goes_on(self, streak: _Streak) -> bool:
+        account = streak.account
+        if account not in self.lines or account in self._resting or account.served >= streak.until:
+            return False
+        hashes = self._prompts.hashes(self._first(account))
+        return len(hashes) > streak.middle and hashes[streak.middle] == streak.block_hash
 
     def _ranks(self) -> list[_Rank]:
         """Among equals, the scope that has fewer requests running goes first."""

@@ -35,7 +35,7 @@ class HitCheck:
         blocks = [block.block_id for group in hit[0].blocks for block in group if not block.is_null]
         if self._cache.owns(job, blocks, public):
             return hit
-        job.hit, job.hit_tokens = None, 0
+        job.hit, job.hit_tokens = self._manager.empty_kv_cache_blocks, 0
         if not job.mismatched:
             job.mismatched = True
             self._cache.owner_mismatches += 1

@@ -6,12 +6,14 @@ Nothing here runs while only one scope has requests.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, cast
 
 from kvscope_runtime.cache import shares
-from kvscope_runtime.cache.accounts import Account
+from kvscope_runtime.cache.accounts import Account, Visit
 from kvscope_runtime.cache.scoped import ScopedCache
+from kvscope_runtime.contract.features import BUDGETS
 from kvscope_runtime.vllm_bridge.compat.hooks import FAIR_TURNS
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
@@ -42,8 +44,8 @@ class Turns:
         self._jobs = jobs
         self._busy = busy
         self._clock = clock
-        self._queue = shares.FairQueue()
-        self._waiting = Waiting(self._queue, jobs, step_tokens=scheduler.max_num_scheduled_tokens)
+        self._queue = shares.FairQueue(self, step_tokens=scheduler.max_num_scheduled_tokens)
+        self._waiting = Waiting(self._queue, jobs)
         self._blocked: tuple[Job, float] | None = None
         """The request whose turn it is, and since when there has been no room for it."""
         self._overtook: Job | None = None
@@ -75,6 +77,15 @@ class Turns:
         """vLLM may take a request that has ended out of its queue only later."""
         self._queue.discard(job)
 
+    def cost(self, visit: Visit) -> int:
+        job = cast(Job, visit)
+        if job.hit is None:
+            self._manager.get_computed_blocks(job.request)
+        return int(job.request.num_tokens - job.hit_tokens)
+
+    def hashes(self, visit: Visit) -> Sequence[Hashable]:
+        return cast(Sequence[Hashable], cast(Job, visit).request.block_hashes)
+
     def _head(self) -> Job | None:
         """vLLM passes over a request that waits for its grammar or for its adapter's slot."""
         users: dict[int, list[Any]] | None = None
@@ -101,7 +112,7 @@ class Turns:
         is_overdue = self._clock() - self._blocked[1] >= PATIENCE
 
         if lacks_seat:
-            seats = self._holdings(lambda request: 1)
+            seats = self._seats()
             for _ in range(len(self._queue.lines[account]) if is_overdue else 1):
                 if not self._suspend_for(account, 1, seats, is_overdue=is_overdue):
                     break
@@ -109,10 +120,9 @@ class Turns:
                 seats[shares.richest(seats)] -= 1
             return bool(len(scheduler.running) < scheduler.max_num_active_reqs)
         while (short := self._blocks_short(job)) > 0:
-            tokens = self._unguaranteed_tokens()
-            tokens.setdefault(account, -account.guaranteed * size)
-            wanted = max(job.request.num_tokens, short * size)
-            if not self._suspend_for(account, wanted, tokens, is_overdue=is_overdue):
+            held = {account: account.running - account.guaranteed} | self._unguaranteed_blocks()
+            wanted = max(job.request.num_tokens // size, short)
+            if not self._suspend_for(account, wanted, held, is_overdue=is_overdue):
                 return False
         return True
 
@@ -168,12 +178,11 @@ class Turns:
             and head is not self._overtook
             and any(j.account is not head.account for j in left)
         ):
-            if head.hit is None:
-                self._manager.get_computed_blocks(head.request)
+            cost = self.cost(head)
             # A prefill that has lost its blocks once is overtaken only into blocks that it will not need.
             promised = sum(tokens for job, tokens in left.items() if job.request.num_preemptions)
             if not promised or self._blocks_short(head) * self._cache.block_size + promised <= 0:
-                left[head] = head.request.num_tokens - head.hit_tokens
+                left[head] = cost
         self._overtook = None
         room = scheduler.max_num_scheduled_tokens - len(running) + len(prefills)
         if sum(left.values()) <= room:
@@ -195,22 +204,31 @@ class Turns:
 
     def _line_up_victim(self) -> None:
         """When blocks run out, vLLM suspends the last that is running, which may be a quiet scope's only."""
-        running = self._scheduler.running
-        if running:
-            victim = self._newest_of(shares.richest(self._unguaranteed_tokens()))
+        running, held = self._scheduler.running, self._unguaranteed_blocks()
+        if not running:
+            return
+        last, rich = self._jobs[running[-1].request_id].account, shares.richest(held)
+        # Among near equals vLLM's choice stands: the newest request has the least to lose.
+        if rich is not last and 2 * max(held[last], 0) / last.weight <= max(held[rich], 0) / rich.weight:
+            victim = self._newest_of(rich)
             running.remove(victim)
             running.append(victim)
 
-    def _holdings(self, size: Callable[[Any], int]) -> dict[Account, int]:
-        held: dict[Account, int] = {}
-        for request in self._scheduler.running:
-            account = self._jobs[request.request_id].account
-            held[account] = held.get(account, 0) + size(request)
-        return held
+    def _seats(self) -> dict[Account, int]:
+        return Counter(self._jobs[request.request_id].account for request in self._scheduler.running)
 
-    def _unguaranteed_tokens(self) -> dict[Account, int]:
-        held = self._holdings(lambda request: request.num_computed_tokens)
-        return {account: held[account] - account.guaranteed * self._cache.block_size for account in held}
+    def _unguaranteed_blocks(self) -> dict[Account, int]:
+        """Of the scopes that have requests running."""
+        if BUDGETS not in self._cache.disabled:
+            return {account: account.running - account.guaranteed for account in self._seats()}
+        # Without kvscope's own count: tokens, with those that several requests have hit counted once.
+        tokens, seen = Counter[Account](), set()
+        for request in self._scheduler.running:
+            job = self._jobs[request.request_id]
+            hit = (job.hit_tokens, request.block_hashes[0]) if job.hit_tokens else None
+            tokens[job.account] += request.num_computed_tokens - job.hit_tokens * (hit in seen)
+            seen.add(hit)
+        return {account: count // self._cache.block_size for account, count in tokens.items()}
 
     def _newest_of(self, account: Account) -> Any:
         running = reversed(self._scheduler.running)

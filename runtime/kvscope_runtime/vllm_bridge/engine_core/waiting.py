@@ -8,12 +8,11 @@ from kvscope_runtime.vllm_bridge.engine_core.job import Job
 
 
 class Waiting:
-    def __init__(self, queue: FairQueue, jobs: Mapping[str, Job], *, step_tokens: int) -> None:
+    def __init__(self, queue: FairQueue, jobs: Mapping[str, Job]) -> None:
         self.offered: Job | None = None
         """What vLLM looked at last and did not take, most often for lack of blocks."""
         self._queue = queue
         self._jobs = jobs
-        self._step_tokens = step_tokens
 
     def __bool__(self) -> bool:
         return self._queue.length > 0 and self._queue.has_turns()
@@ -39,8 +38,9 @@ class Waiting:
         return self.offered.request
 
     def pop_request(self) -> Any:
-        job, self.offered = cast(Job, self._queue.peek()), None
-        self._queue.pop(min(job.request.num_tokens - job.hit_tokens, self._step_tokens))
+        """vLLM pops only what it has just peeked at: to start it, or to pass it over."""
+        job, self.offered = self.offered or cast(Job, self._queue.peek()), None
+        self._queue.pop(job, cost=job.request.num_tokens - job.hit_tokens if job.hit else 0)
         return job.request
 
     def remove_request(self, request: Any) -> None:

@@ -127,6 +127,22 @@ def test_a_hit_is_cheap_for_its_caller(build):
     assert answered[True] > 10 * answered[False] > 0
 
 
+@pytest.mark.parametrize(
+    "shape", [{"blocks": 256}, {"blocks": 160, "max_requests": 32}], ids=["seats", "blocks"]
+)
+def test_turns_do_not_part_the_questions_about_one_document(build, shape):
+    documents, work = [text(200) for _ in range(24)], {}
+    for stock in True, False:
+        rig = build(stock=stock, **shape)
+        for index, document in enumerate(documents):
+            for _ in range(8):
+                rig.add(stamp(f"t{index % 12}"), [*document, *text(5)], max_tokens=8)
+        rig.drain()
+        work[stock] = (sum(rig.cached_tokens.values()), rig.scheduler.current_step)
+    assert work[False][0] == work[True][0] == 24 * 7 * 200
+    assert work[False][1] <= 1.05 * work[True][1]
+
+
 def test_an_idle_scope_banks_no_credit_and_a_lone_one_runs_up_no_debt(build):
     rig, senders = build(), dict.fromkeys("ab", (text, 8))
     saturate(rig, {"a": senders["a"], "c": senders["a"]}, steps=300)
