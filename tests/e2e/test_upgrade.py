@@ -16,7 +16,7 @@ import pytest
 from kvscope.api import names
 from kvscope.sandbox import observing
 from kvscope.sandbox.engine import engine_python
-from kvscope.sandbox.resources import resource
+from kvscope.sandbox.resources import policy, resource
 from kvscope.sandbox.sandbox import Sandbox
 from tests.e2e.site import ADAPTER, CACHE, MODEL, START_TIMEOUT, Site, new_prompt
 from tests.support.cluster import Cluster
@@ -62,7 +62,9 @@ def test_todays_operator_takes_over_a_warm_pod_and_the_next_roll_brings_its_runt
         assert (version_of(site), workload_of(site)) == (version, workload)
         check_pod_runs(old, site, sandbox)
 
+        weighted = check_a_new_field_is_not_called_enforced(site, tenants.stranger)
         roll(site)
+        site.kubectl.wait_ready(weighted, timeout=120)
         assert version_of(site) == version
         check_pod_runs(TODAY, site, sandbox)
         check_everything_is_reconciled_and_ready(site)
@@ -173,6 +175,16 @@ def revoke(site, tenant):
 def check_refused(site, tenant):
     with pytest.raises((openai.AuthenticationError, openai.PermissionDeniedError)):
         site.ask(tenant, new_prompt())
+
+
+def check_a_new_field_is_not_called_enforced(site, tenant):
+    site.kubectl.apply(policy("weighted", cache=CACHE, tenants=[tenant], priority=9, budget={"weight": 3}))
+
+    def reason():
+        return observing.condition(site.kubectl.get("sharingpolicy", "weighted")).get("reason")
+
+    eventually(lambda: reason() == "RuntimeTooOld", interval=0.5)
+    return "sharingpolicy/weighted"
 
 
 def roll(site):
