@@ -19,6 +19,7 @@ ADAPTIVE_EVICTION = "adaptiveEviction"
 EXPLANATIONS = "explanations"
 ERASURE = "erasure"
 OVERFLOW_ERRORS = "overflowErrors"
+FAIR_GRAMMARS = "fairGrammars"
 MEDIA_INPUTS = "mediaInputs"
 MODEL_NAMES = "modelNames"
 SPAN_ATTRIBUTES = "spanAttributes"
@@ -29,7 +30,7 @@ FIRST_RELEASE = (
     *(EXPLANATIONS, MEDIA_INPUTS, MODEL_NAMES, SPAN_ATTRIBUTES),
 )
 """Those of a runtime that reports none. This list never grows."""
-ALL = (*FIRST_RELEASE, FAIR_QUEUE, ERASURE, OVERFLOW_ERRORS)
+ALL = (*FIRST_RELEASE, FAIR_QUEUE, FAIR_GRAMMARS, ERASURE, OVERFLOW_ERRORS)
 
 
 @dataclass(frozen=True)

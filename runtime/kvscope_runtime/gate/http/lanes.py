@@ -28,7 +28,9 @@ class Lanes:
     def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """As an executor's. The work runs in the caller's context, whose `Call` names the scope."""
         call = CURRENT.get()
-        scope = call.holding.scope if call and call.holding else ""
+        return self.submit_for(call.holding.scope if call and call.holding else "", work, *args, **kwargs)
+
+    def submit_for(self, scope: str, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         job: _Job = (Future(), partial(contextvars.copy_context().run, work, *args, **kwargs))
         with self._lock:
             count = self._jobs[scope] = self._jobs.get(scope, 0) + 1

@@ -16,6 +16,7 @@ from kvscope_runtime.contract.features import (
     BUDGETS,
     ERASURE,
     EXPLANATIONS,
+    FAIR_GRAMMARS,
     FAIR_QUEUE,
     MEDIA_INPUTS,
     MODEL_NAMES,
@@ -292,6 +293,14 @@ FAIR_TURNS = Hook(
         f"{_POOL}.get_num_free_blocks",
     ),
     features=(FAIR_QUEUE,),
+)
+GRAMMARS = Hook(
+    "grammars",
+    "engine_core",
+    "scopes take turns at compiling grammars",
+    patches=("scheduler.structured_output_manager.executor.submit",),
+    features=(FAIR_GRAMMARS,),
+    only_for="models with a tokenizer",
 )
 GUARANTEES = Hook(
     "guarantees",

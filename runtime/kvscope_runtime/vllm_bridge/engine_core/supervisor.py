@@ -22,7 +22,7 @@ from kvscope_runtime.contract.engine import (
 from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE
 from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
-from kvscope_runtime.vllm_bridge.engine_core import fit, free_list
+from kvscope_runtime.vllm_bridge.engine_core import fit, free_list, grammars
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
 from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.guard import Guard
@@ -59,6 +59,7 @@ class Supervisor:
         patches.fits(hooks.FAIR_TURNS)
         if managed:
             patches.fits(hooks.GUARANTEES)
+        grammars.share_compilers(scheduler.structured_output_manager, patches)
 
         self.cache = ScopedCache(
             range(1, len(pool.blocks)),  # Block 0 is vLLM's null block.
