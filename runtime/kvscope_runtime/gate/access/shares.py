@@ -22,7 +22,7 @@ SPARE_BYTES = 8 << 20
 PLACES = 16
 
 
-class Turns:
+class Places:
     """Lets work in by order of arrival, `PLACES` at a time. Heavier work takes more places, up to all."""
 
     __slots__ = ("_free", "_waiting")
@@ -60,9 +60,9 @@ class Share:
 
     def __init__(self) -> None:
         self.held = dict.fromkeys(OF_A_SCOPE, 0)
-        self.preparing = Turns()
+        self.preparing = Places()
         """From parsing a call until its first prompt is ready for the engine."""
-        self.submitting = Turns()
+        self.submitting = Places()
         """Handing the engine the prompts of calls that have many, or costly ones."""
 
 
