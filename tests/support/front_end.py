@@ -6,6 +6,7 @@ replaced by one that steps vLLM's real scheduler in this process.
 
 import asyncio
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import httpx2
@@ -21,9 +22,10 @@ from vllm.v1.request import Request
 from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.gate.access.policy import Policy
 from kvscope_runtime.gate.state import PodState
+from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS, Fate, Rehearsal, Way
 from kvscope_runtime.gate.sync.store import StoreView
 from kvscope_runtime.gate.telemetry.metrics import Metrics
-from kvscope_runtime.vllm_bridge.api_server import server, settings
+from kvscope_runtime.vllm_bridge.api_server import server, settings, tensors
 from kvscope_runtime.vllm_bridge.compat import wire
 from tests.support import bundles
 from tests.support.content import store_content, version_of
@@ -67,8 +69,14 @@ class SchedulerOnlyCore(Rig):
     async def get_supported_tasks_async(self):
         return ("generate",)
 
+    async def collective_rpc_async(self, method, timeout, args, kwargs):
+        """The pretended model takes every tensor."""
+        if method != "kvscope_rehearse":
+            return []
+        names = tensors.shapes(Path(args[0], "adapter_model.safetensors"))
+        return [REHEARSALS.dump_json(Rehearsal(dict.fromkeys(names, Fate(Way.APPLIED))))]
+
     add_lora_async = remove_lora_async = mock.AsyncMock()
-    collective_rpc_async = mock.AsyncMock(return_value=[])
     shutdown = mock.Mock()
 
 

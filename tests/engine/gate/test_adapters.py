@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -189,22 +190,27 @@ def test_swaps_under_traffic_lose_no_request(pod):
     ("files", "cause"),
     [
         (tiny_adapter(rank=32), "maxLoraRank"),
-        (random_adapter(CONFIG | {"hidden_size": 64}, seed=0), "but the base model's is"),
-        (random_adapter(CONFIG | {"num_hidden_layers": 3}, seed=0), "layers.2, which the base model lacks"),
+        (random_adapter(CONFIG | {"hidden_size": 64}, seed=0), "The shape is not that of the model's"),
+        (random_adapter(CONFIG | {"num_hidden_layers": 3}, seed=0), "has no layer model.layers.2"),
+        (adapter_for({"_orig_mod.model.layers.0.mlp.up_proj": (256, 128)}, seed=0), "2 of its 2 tensors"),
+        (adapter_for({"lm_head": (200, 128)}, seed=0), "lm_head.lora_B.weight: The shape"),
         (tiny_adapter() | {"adapter_model.safetensors": b"a pickle"}, "not a safetensors file"),
         (with_nan(tiny_adapter()), "holds a NaN"),
         (tiny_adapter(lora_alpha=1e30), "which overflows"),
         (tiny_adapter() | {"adapter_config.json": b"{}"}, "vLLM cannot load it"),
     ],
-    ids=["rank", "width", "depth", "format", "nan", "alpha", "config"],
+    ids=["rank", "width", "depth", "names", "head", "format", "nan", "alpha", "config"],
 )
 def test_a_broken_revision_leaves_the_old_one_serving(pod, files, cause):
     good, broken = pod.add_content(tiny_adapter(1)), pod.add_content(files)
     pod.apply(**bundles.private("a"), adapters=[bundles.adapter("support", good)])
+    ask = partial(pod.complete, "a", "hello", model="support", logprobs=0, max_tokens=3)
+    before = ask().json()["choices"]
     report = pod.apply(**bundles.private("a"), adapters=[bundles.adapter("support", broken)])
     assert report.adapters[broken].state == "failed"
     assert cause in report.adapters[broken].message
-    assert pod.record(pod.complete("a", "hello", model="support"))["adapter_digest"] == good
+    after = ask()
+    assert (pod.record(after)["adapter_digest"], after.json()["choices"]) == (good, before)
     assert pod.admin.get("/readyz").status_code == 200
 
 

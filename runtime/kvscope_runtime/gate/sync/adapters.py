@@ -7,6 +7,7 @@ request is bound to, and the old revision is unloaded once no open call is bound
 import asyncio
 import hashlib
 import logging
+import math
 import os
 import shutil
 import time
@@ -21,10 +22,11 @@ from kvscope_runtime.contract.files import File, content_digest
 from kvscope_runtime.contract.pod import Progress
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.state import PodState
-from kvscope_runtime.gate.sync.engine import Engine, EngineError
+from kvscope_runtime.gate.sync.engine import Engine, EngineError, Unusable
 from kvscope_runtime.gate.sync.store import StoreView
 
 RETRY_AFTER = 60.0
+_LONGEST_MESSAGE = 1600
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 _READY = Progress(state="ready")
 _PENDING = Progress(state="pending", message="Waiting for the download.")
@@ -146,8 +148,10 @@ class Adapters:
                 await self._engine.load_adapter(digest, folder)
                 self._loaded[digest] = held.pop_all()
         except (EngineError, OSError) as error:
-            failure = Progress(state="failed", message=str(error)[:500])
-            self._failed[digest] = (failure, time.monotonic() + RETRY_AFTER)
+            failure = Progress(state="failed", message=str(error)[:_LONGEST_MESSAGE])
+            # Each try holds up the engine's other requests.
+            wait = math.inf if isinstance(error, Unusable) else RETRY_AFTER
+            self._failed[digest] = (failure, time.monotonic() + wait)
             logger.error("Adapter revision %s was not loaded: %s", short(digest), failure.message)
         else:
             self._failed.pop(digest, None)

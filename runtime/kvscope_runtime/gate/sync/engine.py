@@ -14,6 +14,10 @@ class EngineError(Exception):
     """The engine turned down one adapter or prompt, and goes on serving."""
 
 
+class Unusable(EngineError):
+    """Trying again on this engine would give the same answer."""
+
+
 class Computed(NamedTuple):
     cached_tokens: int
     """As vLLM itself counts them."""

@@ -3,15 +3,14 @@
 import asyncio
 import itertools
 import json
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from prometheus_client import REGISTRY, Gauge
-from safetensors import SafetensorError, safe_open
 from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
@@ -22,9 +21,10 @@ from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
 from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.errors import Refusal
 from kvscope_runtime.gate.sync.adapter_numbers import check_numbers
-from kvscope_runtime.gate.sync.adapter_shapes import BaseShapes, Shapes
+from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS, check_reach
+from kvscope_runtime.gate.sync.adapter_shapes import check_pairs
 from kvscope_runtime.gate.sync.engine import Computed, EngineError
-from kvscope_runtime.vllm_bridge.api_server import link
+from kvscope_runtime.vllm_bridge.api_server import link, tensors
 from kvscope_runtime.vllm_bridge.compat import wire
 
 
@@ -56,7 +56,7 @@ class VllmEngine:
     async def load_adapter(self, digest: str, folder: Path) -> None:
         if self._config.lora_config is None:
             raise EngineError("The engine takes no adapters. Set engine.maxLoras in the CacheNamespace.")
-        await asyncio.to_thread(self._check_adapter, folder)
+        await self._check_adapter(folder)
         # vLLM's block hashes cover the name and the path, so both are the content's.
         lora = LoRARequest(lora_name=digest, lora_int_id=next(self._lora_ids), lora_path=str(folder))
         try:
@@ -129,37 +129,16 @@ class VllmEngine:
         tasks: Sequence[str] = await self._client.get_supported_tasks()
         return next((task for task in ("embed", "classify") if task in tasks), tasks[0])
 
-    def _check_adapter(self, folder: Path) -> None:
+    async def _check_adapter(self, folder: Path) -> None:
         weights, lora = folder / "adapter_model.safetensors", self._config.lora_config
-        self._base_shapes.check(_shapes([weights]), max_rank=lora.max_lora_rank)
+        check_pairs(await asyncio.to_thread(tensors.shapes, weights), max_rank=lora.max_lora_rank)
+        peaks = await asyncio.to_thread(tensors.peaks, weights)
         dtype = getattr(torch, str(lora.lora_dtype).removeprefix("torch."))
-        config = (folder / "adapter_config.json").read_bytes()
-        check_numbers(_peaks(weights), config, largest=torch.finfo(dtype).max)
+        check_numbers(peaks, (folder / "adapter_config.json").read_bytes(), largest=torch.finfo(dtype).max)
 
-    @cached_property
-    def _base_shapes(self) -> BaseShapes:
-        model = self._config.model_config
-        quantized = getattr(model.hf_config, "quantization_config", None) is not None
-        return BaseShapes(_shapes(Path(model.model).glob("*.safetensors")), quantized=quantized)
-
-
-def _shapes(paths: Iterable[Path]) -> Shapes:
-    """Reads only the files' headers."""
-    shapes = {}
-    for path in paths:
-        try:
-            with safe_open(path, framework="pt") as file:
-                shapes.update({name: tuple(file.get_slice(name).get_shape()) for name in file.keys()})  # noqa: SIM118
-        except SafetensorError as error:
-            raise EngineError(f"{path.name} is not a safetensors file: {error}") from error
-    return shapes
-
-
-def _peaks(path: Path) -> dict[str, float]:
-    """Each tensor's largest magnitude, which is a NaN if it holds one."""
-    try:
-        with safe_open(path, framework="pt") as file:
-            tensors = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-            return {name: float(each.float().abs().max()) if each.numel() else 0.0 for name, each in tensors}
-    except (RuntimeError, SafetensorError) as error:
-        raise EngineError(f"{path.name} cannot be read as numbers: {error}. Export it again.") from error
+        tokens = len(self._client.tokenizer or ())
+        answers = await self._client.collective_rpc("kvscope_rehearse", args=(str(folder), tokens))
+        repeats_base = partial(tensors.repeats_base, weights, base=Path(self._config.model_config.model))
+        await asyncio.to_thread(
+            lambda: check_reach(peaks, [*map(REHEARSALS.validate_json, answers)], repeats_base=repeats_base)
+        )

@@ -363,5 +363,26 @@ LOGITS = Hook(
     ),
     only_for="models that generate text, with adapters on",
 )
+REHEARSAL = Hook(
+    "rehearsal",
+    "worker",
+    "an adapter is served only if all of its tensors reach the model",
+    patches=("runner.lora_manager._lora_model_cls",),
+    uses=(
+        "runner.lora_manager._lora_model_cls.from_lora_tensors(lora_model_id, tensors)",
+        "runner.lora_manager.add_adapter",
+        "runner.lora_manager.embedding_modules",
+        "runner.lora_manager._adapter_manager._active_adapters",
+        "runner.lora_manager._adapter_manager._match_target_modules(module_name)",
+        "runner.lora_manager._adapter_manager._registered_adapters",
+        "runner.lora_manager._adapter_manager.create_dummy_lora(lora_id, rank, embedding_modules)",
+        "runner.lora_manager._adapter_manager.get_dummy_lora_warmup_rank(default_rank)",
+        "runner.lora_manager._adapter_manager.lora_index_to_id",
+        "runner.lora_manager._adapter_manager.modules",
+        "runner.lora_manager._adapter_manager.packed_modules",
+        "runner.lora_manager._adapter_manager.supports_mm",
+    ),
+    only_for="engines with adapters on",
+)
 
 REGISTRY = {hook.name: hook for hook in globals().values() if isinstance(hook, Hook)}

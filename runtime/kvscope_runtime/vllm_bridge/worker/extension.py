@@ -6,10 +6,12 @@ from typing import Any
 
 from vllm.distributed import get_pp_group
 
+from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS
 from kvscope_runtime.vllm_bridge.compat import releases, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.worker import cpu_lora
 from kvscope_runtime.vllm_bridge.worker.logits import AdapterLogits
+from kvscope_runtime.vllm_bridge.worker.rehearsal import Rehearser
 from kvscope_runtime.vllm_bridge.worker.zeroing import Zeroer
 
 _patches = Patches()
@@ -28,12 +30,19 @@ class Extension(_Base):  # type: ignore[misc]
         samples = runner.model_config.runner_type == "generate" and get_pp_group().is_last_rank
         if runner.lora_config and samples:
             AdapterLogits(runner, _patches)
+        if runner.lora_config:
+            self.kvscope_rehearser = Rehearser(runner, _patches)
 
     def kvscope_missing_hooks(self) -> bytes:
         self.kvscope_zeroer.prove()
+        if self.model_runner.lora_config:
+            self.kvscope_rehearser.prove()
         if releases.mixes_up_adapters():
             cpu_lora.prove(_patches)
         return wire.HOOKS.dump_json(_patches.missing(()))
+
+    def kvscope_rehearse(self, folder: str, tokens: int) -> bytes:
+        return REHEARSALS.dump_json(self.kvscope_rehearser.rehearse(folder, tokens=tokens))
 
     def kvscope_settle(self) -> None:
         self.kvscope_zeroer.settle()
