@@ -19,6 +19,9 @@ FETCHER_MODULE = "kvscope_runtime.fetch"
 ENGINE_MODULE = "kvscope_runtime.vllm_bridge.launch"
 """Takes vLLM's flags, and adds the model, tokenizer, template, names, address and hooks itself."""
 
+REFUSAL = "kvscope refuses to start: "
+"""Opens the line in which the engine's container says why it exits."""
+
 ENV_IDENTITY = "KVSCOPE_IDENTITY"
 ENV_POD_NAME = "KVSCOPE_POD_NAME"
 ENV_LISTEN_ADDRESS = "KVSCOPE_LISTEN_ADDRESS"

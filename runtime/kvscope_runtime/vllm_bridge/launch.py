@@ -19,6 +19,7 @@ from prometheus_client import REGISTRY
 from kvscope_runtime.contract import pod as layout
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.http.admin import AdminServer
+from kvscope_runtime.gate.lifecycle import failures
 from kvscope_runtime.gate.lifecycle.startup import wait_for_bundle, wait_for_content
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.store import StoreView
@@ -39,7 +40,7 @@ def main() -> int:
     try:
         _launch(sys.argv[1:])
     except Unfit as error:
-        last_words.append(f"kvscope refuses to start: {' '.join(str(error).split())}\n")
+        last_words.append(f"{layout.REFUSAL}{' '.join(str(error).split())}\n")
         return 1
     except KeyboardInterrupt:
         pass
@@ -54,7 +55,19 @@ def _launch(flags: list[str]) -> None:
     REGISTRY.register(metrics)  # vLLM's own join them there.
     AdminServer(host, layout.ADMIN_PORT, pod=pod, registry=REGISTRY).start()
     BundleWatcher(Path(_variable(layout.ENV_BUNDLE_DIR), layout.BUNDLE_KEY), pod).start()
+    failures.begin()
+    try:
+        _serve(flags, pod=pod, metrics=metrics, store=store, host=host)
+    except Unfit:
+        raise
+    except Exception as error:
+        if pod.life.started:
+            raise
+        logging.getLogger("kvscope_runtime").exception("vLLM failed to start")
+        raise Unfit(f"vLLM failed to start: {failures.root_cause(error)}") from error
 
+
+def _serve(flags: list[str], *, pod: PodState, metrics: Metrics, store: StoreView, host: str) -> None:
     settings.prepare_environment(os.environ)
     releases.require_supported()
     args = settings.parse(flags)
@@ -94,3 +107,5 @@ def _configure_logging() -> None:
 
 if __name__ == "__main__":
     sys.exit(main())
+elif __name__ == "__mp_main__":  # Python runs this module first in each process that vLLM spawns.
+    failures.watch()

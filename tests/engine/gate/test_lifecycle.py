@@ -15,7 +15,7 @@ from kvscope.sandbox.certificates import write_certificate
 from kvscope.sandbox.processes import answers
 from kvscope_runtime.contract.artifacts import FetchFailure
 from kvscope_runtime.contract.bundle import PublicPrefix
-from kvscope_runtime.contract.pod import artifact_dir, failure_file
+from kvscope_runtime.contract.pod import REFUSAL, artifact_dir, failure_file
 from tests.support import bundles
 from tests.support.engine import LORA, EnginePod, cached, text
 from tests.support.models import tiny_adapter, write_files
@@ -151,3 +151,18 @@ def test_a_vllm_that_does_not_fit_is_refused_with_the_reason(tmp_path, request, 
     last_line = pod.log.read_text().splitlines()[-1]
     assert last_line.startswith(f"kvscope refuses to start: {cause}")
     assert "Set engine.image" in last_line
+
+
+def last_words(pod):
+    pod.start()
+    try:
+        assert pod.process.popen.wait(300) == 1
+    finally:
+        pod.stop()
+    return next(line for line in pod.log.read_text()[-2048:].splitlines() if line.startswith(REFUSAL))
+
+
+def test_a_context_too_long_for_the_pool_is_named_with_the_length_that_fits(tmp_path):
+    line = last_words(EnginePod(tmp_path, flags={"kv-cache-memory-bytes": 1 << 20}))
+    assert "A context of 4096 tokens is too long for the KV cache. Set engine.maxModelLen to " in line
+    assert "EngineCore failed in " in line

@@ -1,11 +1,15 @@
 """Checks of a CacheNamespace's pods and children, each named for what it finds."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from kvscope.api import names
 from kvscope.plan.core.fleet import Fleet
 from kvscope.plan.core.verdicts import Verdict, listing, stalled, waiting
 from kvscope.plan.core.world import Child
 from kvscope.plan.serving import Serving
 from kvscope_runtime.contract.encoding import short
+from kvscope_runtime.contract.pod import REFUSAL
 
 _CANNOT_START = {
     "ErrImagePull": "ImagePullFailed",
@@ -13,6 +17,11 @@ _CANNOT_START = {
     "InvalidImageName": "ImagePullFailed",
     "CreateContainerConfigError": "PodCannotStart",
     "CreateContainerError": "PodCannotStart",
+}
+_MORE_MEMORY = {
+    "engine": "raise resources.limits.memory",
+    "fetcher": "raise runtime.resources.limits.memory",
+    "runtime": "raise runtime.resources.limits.memory",
 }
 
 
@@ -117,7 +126,14 @@ def _failing_container(pod: Child) -> Verdict | None:
             return stalled(reason, f"{where} cannot start: {state['waiting'].get('message', reason)}")
         ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
         if ended and ended["exitCode"] != 0 and not container.get("ready"):
-            words = ended.get("message", "").strip().splitlines()
-            cause = "out of memory" if ended.get("reason") == "OOMKilled" else (words or ["see its log"])[-1]
+            cause = _cause_of_exit(container["name"], ended)
             return stalled("PodCrashing", f"{where} exited with code {ended['exitCode']}: {cause}")
     return None
+
+
+def _cause_of_exit(container: str, ended: Mapping[str, Any]) -> str:
+    if ended.get("reason") == "OOMKilled":
+        return f"out of memory; {_MORE_MEMORY.get(container, 'raise its memory limit')}"
+    lines: list[str] = ended.get("message", "").strip().splitlines() or ["see its log"]
+    # Another of the engine's processes, or its other stream, may get a later line in.
+    return next((line[line.index(REFUSAL) :] for line in reversed(lines) if REFUSAL in line), lines[-1])

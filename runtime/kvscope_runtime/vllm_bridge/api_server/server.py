@@ -1,7 +1,6 @@
 """Runs vLLM's own API server, stepping in between its building the app and its serving it."""
 
 import asyncio
-import logging
 import os
 import signal
 from argparse import Namespace
@@ -16,10 +15,9 @@ from vllm import envs
 from vllm.entrypoints.launchers.api_server import entry
 
 from kvscope_runtime.contract.features import MEDIA_INPUTS
-from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.middleware import Gate
-from kvscope_runtime.gate.lifecycle import life, selftest
+from kvscope_runtime.gate.lifecycle import failures, life, selftest
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.steward import Steward
@@ -43,24 +41,15 @@ from kvscope_runtime.vllm_bridge.api_server.protocol import BoundedHeadProtocol
 from kvscope_runtime.vllm_bridge.compat import hooks, releases
 from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
 
-logger = logging.getLogger(__name__)
-
 
 def run(args: Namespace, *, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path) -> None:
     step_in(pod=pod, metrics=metrics, store=store, scratch=scratch)
     try:
         uvloop.run(entry.run_server(args))
-    except Unfit:
-        raise
     except DoesNotFit as error:
         raise releases.misfit(vllm.__version__, error) from error
-    except Exception as error:
-        if pod.life.started:
-            raise
-        logger.exception("vLLM failed to start")
-        raise Unfit(f"vLLM failed to start: {str(error)[:1000]}") from error
     if pod.life.draining_since is None:
-        raise SystemExit("vLLM's server has stopped. The log above says why.")
+        raise SystemExit(f"vLLM's server has stopped. {failures.root_cause()}")
 
 
 def step_in(*, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path) -> Patches:
@@ -131,6 +120,7 @@ async def _prepare(
     if MEDIA_INPUTS in pod.abilities.disabled:
         renderer.refuse_media(client.renderer, patches)
 
+    failures.stop_quoting()
     steward = Steward(pod, engine, adapters=adapters)
     await steward.prepare()
     redaction.mute_native_warnings()

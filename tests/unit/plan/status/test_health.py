@@ -1,5 +1,10 @@
 """What pods report becomes the CacheNamespace's status."""
 
+import pytest
+
+from kvscope.plan.core.world import Child
+from kvscope.plan.status.health import pod_trouble
+
 
 def test_capacity_overcommit_and_disabled_features_are_shown(sim):
     sim.reports = {
@@ -38,3 +43,26 @@ def test_a_tenant_is_not_ready_before_the_cache_namespace_that_selects_it_has_a_
     sim.sources["hf://org/base"] = model
     assert sim.settle().status("Tenant", "a")["reason"] == "Enforced"
     assert sim.delete("SharingPolicy", "everyone").settle().status("Tenant", "a")["reason"] == "NotAdmitted"
+
+
+@pytest.mark.parametrize(
+    ("container", "ended", "cause"),
+    [
+        (
+            "engine",
+            {"message": "a\nkvscope refuses to start: why\nleaked semaphore\n"},
+            "refuses to start: why",
+        ),
+        ("engine", {"message": "a\nSegmentation fault\n"}, "code 1: Segmentation fault"),
+        ("engine", {"reason": "OOMKilled", "message": "a"}, "out of memory; raise resources.limits.memory"),
+        ("fetcher", {"reason": "OOMKilled"}, "out of memory; raise runtime.resources.limits.memory"),
+        ("sidecar", {"reason": "OOMKilled"}, "out of memory; raise its memory limit"),
+    ],
+)
+def test_a_crash_is_shown_by_its_cause(container, ended, cause):
+    status = {
+        "containerStatuses": [{"name": container, "lastState": {"terminated": {"exitCode": 1} | ended}}]
+    }
+    verdict = pod_trouble(Child({"kind": "Pod", "metadata": {"name": "chat-0"}, "status": status}))
+    assert verdict.reason == "PodCrashing"
+    assert verdict.message.endswith(cause)
