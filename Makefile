@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-gpu test-floors review-vllm lint generate pins
+.PHONY: install demo test test-quick test-requests test-speculation test-gpu test-floors review-vllm lint generate pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -26,6 +26,10 @@ test-quick: install
 test-requests: install
 	KVSCOPE_TEST_SEED=$(or $(SEED),$$(date +%s)) KVSCOPE_TEST_REQUESTS=$(or $(REQUESTS),20000) \
 		$(RUN) pytest tests/engine/gate/test_any_request.py $(ARGS)
+
+# Every speculative method on a live engine; `make test` has only a draft model.
+test-speculation: install
+	KVSCOPE_TEST_SPECULATION=1 $(RUN) pytest tests/engine/gate/test_speculation.py $(ARGS)
 
 # The engine's tests against the CUDA build of vLLM that VLLM_PYTHON already has.
 VLLM_PYTHON ?= $(PYTHON)

@@ -81,6 +81,16 @@ spec:
                     - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                         or pvc://claim/path
                       rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                  subPath:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or ..
+                        in it
+                      rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                    description: The folder below `uri` that holds the files. Patterns and the ready marker start
+                      from it.
                   endpoint:
                     maxLength: 512
                     minLength: 1
@@ -126,8 +136,23 @@ spec:
                     - message: 'must be sha256: and 64 lower-case hex digits'
                       rule: self.matches(r'^(sha256:[0-9a-f]{64})$')
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
+                  include:
+                    description: Files, folders or glob patterns to take besides the usual ones. Pickles are never
+                      taken.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or
+                          .. in it
+                        rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                      - message: a file of this type may be a pickle, which can run code; convert it to safetensors
+                        rule: '!self.matches(r''(?i)[.](bin|pt|pth|ckpt|pkl|pickle|joblib|dill|npy|npz)$'')'
+                    maxItems: 64
+                    type: array
                   exclude:
-                    description: Glob patterns of files to leave out.
+                    description: Glob patterns of files to leave out, even if `include` has them.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -214,9 +239,11 @@ spec:
               servedNames:
                 description: The names that callers give as `model`; the Adapter's name by default.
                 items:
-                  maxLength: 253
-                  pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@]*$
+                  maxLength: 512
                   type: string
+                  x-kubernetes-validations:
+                  - message: must be one line of text, without control characters
+                    rule: self.matches(r'^([^\x00-\x1f\x7f]+)$')
                 maxItems: 16
                 type: array
               tenantSelector:
@@ -378,6 +405,16 @@ spec:
                         - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                             or pvc://claim/path
                           rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                      subPath:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a path inside the source, such as eagle3/ or adapters/sql, without .
+                            or .. in it
+                          rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                        description: The folder below `uri` that holds the files. Patterns and the ready marker
+                          start from it.
                       endpoint:
                         maxLength: 512
                         minLength: 1

@@ -81,9 +81,11 @@ spec:
               servedNames:
                 description: The names that callers give as `model`; the Model's name by default.
                 items:
-                  maxLength: 253
-                  pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@]*$
+                  maxLength: 512
                   type: string
+                  x-kubernetes-validations:
+                  - message: must be one line of text, without control characters
+                    rule: self.matches(r'^([^\x00-\x1f\x7f]+)$')
                 maxItems: 16
                 type: array
               engine:
@@ -143,10 +145,46 @@ spec:
                     type: integer
                     default: 1
                   maxModelLen:
-                    maximum: 2147483647
-                    minimum: 1
-                    type: integer
-                    description: The longest sequence; the model's own by default.
+                    x-kubernetes-int-or-string: true
+                    maxLength: 16
+                    x-kubernetes-validations:
+                    - message: must be a number of tokens, such as 4096, 32k (32,000) or 32K (32,768); or auto
+                      rule: 'type(self) == int ? self == -1 || (self >= 1 && self <= 2147483647) : self.matches(r''^((?i:auto)|-1|[0-9]+[KMGT]?|[0-9]+(\.[0-9]+)?[kmgt])$'')'
+                    description: The longest sequence, as `4096` or `32K`; `auto` for the longest that fits. The
+                      model's by default.
+                  speculative:
+                    properties:
+                      method:
+                        description: vLLM's name for the method, such as `ngram`, `mtp`, `eagle`, `eagle3` or `draft_model`.
+                        maxLength: 64
+                        pattern: ^[a-z0-9][-a-z0-9_]*$
+                        type: string
+                      modelRef:
+                        properties:
+                          name:
+                            description: The name of an object in the same Kubernetes namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                        required: *id001
+                        type: object
+                        description: The Model that drafts. Its content is part of the identity.
+                      numTokens:
+                        description: The tokens to draft in each step.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                    required:
+                    - method
+                    - numTokens
+                    type: object
+                    x-kubernetes-validations:
+                    - message: this method needs a draft; declare it as a Model, and name that in modelRef
+                      rule: has(self.modelRef) || !(self.method in ['draft_model', 'medusa', 'mlp_speculator'])
+                    - message: this method uses no draft; remove modelRef
+                      rule: '!has(self.modelRef) || !(self.method in [''ngram'', ''ngram_gpu'', ''suffix'', ''extract_hidden_states'',
+                        ''custom_class''])'
+                    description: Speculative decoding. Its other options go in `args`, as `--speculative-config`.
                   maxLoras:
                     description: Adapters in one batch. Above zero, Adapters are served.
                     maximum: 1024
@@ -186,8 +224,8 @@ spec:
                           ''--enable-lora'', ''--max-loras'', ''--max-cpu-loras'', ''--max-lora-rank'', ''--kv-cache-memory-bytes'',
                           ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--no-enable-lora'', ''--served-model-name'',
                           ''--model'', ''--tokenizer'', ''--revision'', ''--code-revision'', ''--tokenizer-revision'',
-                          ''--hf-config-path'', ''--hf-token'', ''--chat-template'', ''--lora-modules'', ''--default-mm-loras'',
-                          ''--api-key'', ''--disable-lora''])'
+                          ''--hf-config-path'', ''--hf-token'', ''--lora-modules'', ''--default-mm-loras'', ''--api-key'',
+                          ''--disable-lora''])'
                       - message: 'remove this flag: it is set by kvscope, which needs it to isolate callers'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--host'', ''--port'',
                           ''--uds'', ''--root-path'', ''--middleware'', ''--scheduler-cls'', ''--enable-prefix-caching'',
@@ -316,8 +354,8 @@ spec:
                           maxLength: 24
                           x-kubernetes-validations:
                           - &id003
-                            message: must be a quantity such as 1Gi
-                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
+                            message: must be a quantity such as 1Gi, 500M or 1e9
+                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                       requests:
                         description: As in a container.
                         maxProperties: 16
@@ -327,8 +365,8 @@ spec:
                           maxLength: 24
                           x-kubernetes-validations:
                           - &id004
-                            message: must be a quantity such as 1Gi
-                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
+                            message: must be a quantity such as 1Gi, 500M or 1e9
+                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                     type: object
                     description: The fetcher's resources.
                   env:
@@ -383,8 +421,8 @@ spec:
                     x-kubernetes-int-or-string: true
                     maxLength: 24
                     x-kubernetes-validations:
-                    - message: must be a quantity such as 1Gi
-                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
+                    - message: must be a quantity such as 1Gi, 500M or 1e9
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                     description: The pool's size on each GPU; vLLM sizes it by default.
                   eviction:
                     description: 'Which idle block goes first: the least recently used, or the least likely to be
@@ -1039,6 +1077,9 @@ spec:
               modelRevision:
                 type: string
                 description: The Model's revision in that version.
+              draftRevision:
+                type: string
+                description: The revision of the Model that drafts for it.
               engineImage:
                 type: string
                 description: The engine's image in that version, by digest.

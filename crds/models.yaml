@@ -67,12 +67,23 @@ spec:
                     - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                         or pvc://claim/path
                       rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
-                  endpoint:
+                  subPath:
                     maxLength: 512
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
                     - &id003
+                      message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or ..
+                        in it
+                      rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                    description: The folder below `uri` that holds the files. Patterns and the ready marker start
+                      from it.
+                  endpoint:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - &id004
                       message: must be an http:// or https:// URL without credentials; put those in secretRef
                       rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                     description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
@@ -101,7 +112,7 @@ spec:
                     description: How long one request to the source may take.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations: &id004
+                    x-kubernetes-validations: &id005
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                       rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     - message: must be 1s or longer
@@ -111,12 +122,27 @@ spec:
                     maxLength: 71
                     type: string
                     x-kubernetes-validations:
-                    - &id005
+                    - &id006
                       message: 'must be sha256: and 64 lower-case hex digits'
                       rule: self.matches(r'^(sha256:[0-9a-f]{64})$')
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
+                  include:
+                    description: Files, folders or glob patterns to take besides the usual ones. Pickles are never
+                      taken.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      x-kubernetes-validations: &id007
+                      - message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or
+                          .. in it
+                        rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                      - message: a file of this type may be a pickle, which can run code; convert it to safetensors
+                        rule: '!self.matches(r''(?i)[.](bin|pt|pth|ckpt|pkl|pickle|joblib|dill|npy|npz)$'')'
+                    maxItems: 64
+                    type: array
                   exclude:
-                    description: Glob patterns of files to leave out.
+                    description: Glob patterns of files to leave out, even if `include` has them.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -164,7 +190,7 @@ spec:
                           properties:
                             name:
                               description: The variable's name.
-                              enum: &id006
+                              enum: &id008
                               - HTTPS_PROXY
                               - HTTP_PROXY
                               - NO_PROXY
@@ -176,7 +202,7 @@ spec:
                               type: object
                               description: As in a container.
                               x-kubernetes-preserve-unknown-fields: true
-                          required: &id007
+                          required: &id009
                           - name
                           type: object
                         maxItems: 3
@@ -185,7 +211,7 @@ spec:
                         description: How long the Job may take to hash the content.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: &id008
+                        x-kubernetes-validations: &id010
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                           rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
@@ -193,7 +219,7 @@ spec:
                         default: 2h
                     type: object
                     description: The Job that hashes a `pvc://` source, or an `s3://` source that has no `secretRef`.
-                required: &id009
+                required: &id011
                 - uri
                 type: object
                 description: Where the weights and their configuration are.
@@ -207,12 +233,20 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations: *id002
-                  endpoint:
+                  subPath:
                     maxLength: 512
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
                     - *id003
+                    description: The folder below `uri` that holds the files. Patterns and the ready marker start
+                      from it.
+                  endpoint:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - *id004
                     description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                   secretRef:
                     properties:
@@ -238,16 +272,26 @@ spec:
                     description: How long one request to the source may take.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations: *id004
+                    x-kubernetes-validations: *id005
                     default: 60s
                   digest:
                     maxLength: 71
                     type: string
                     x-kubernetes-validations:
-                    - *id005
+                    - *id006
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
+                  include:
+                    description: Files, folders or glob patterns to take besides the usual ones. Pickles are never
+                      taken.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      x-kubernetes-validations: *id007
+                    maxItems: 64
+                    type: array
                   exclude:
-                    description: Glob patterns of files to leave out.
+                    description: Glob patterns of files to leave out, even if `include` has them.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -295,7 +339,7 @@ spec:
                           properties:
                             name:
                               description: The variable's name.
-                              enum: *id006
+                              enum: *id008
                               type: string
                             value:
                               type: string
@@ -304,7 +348,7 @@ spec:
                               type: object
                               description: As in a container.
                               x-kubernetes-preserve-unknown-fields: true
-                          required: *id007
+                          required: *id009
                           type: object
                         maxItems: 3
                         type: array
@@ -312,11 +356,11 @@ spec:
                         description: How long the Job may take to hash the content.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: *id008
+                        x-kubernetes-validations: *id010
                         default: 2h
                     type: object
                     description: The Job that hashes a `pvc://` source, or an `s3://` source that has no `secretRef`.
-                required: *id009
+                required: *id011
                 type: object
                 x-kubernetes-validations:
                 - message: a pvc:// source takes no endpoint, secretRef or certSecretRef
@@ -422,16 +466,27 @@ spec:
                           or `pvc://claim/path`.'
                         maxLength: 1024
                         type: string
-                        x-kubernetes-validations: &id010
+                        x-kubernetes-validations: &id012
                         - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                             or pvc://claim/path
                           rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                      subPath:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - &id013
+                          message: must be a path inside the source, such as eagle3/ or adapters/sql, without .
+                            or .. in it
+                          rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                        description: The folder below `uri` that holds the files. Patterns and the ready marker
+                          start from it.
                       endpoint:
                         maxLength: 512
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - &id011
+                        - &id014
                           message: must be an http:// or https:// URL without credentials; put those in secretRef
                           rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                         description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
@@ -459,13 +514,13 @@ spec:
                         description: How long one request to the source may take.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: &id012
+                        x-kubernetes-validations: &id015
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                           rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
                           rule: duration(self) >= duration('1s')
                         default: 60s
-                    required: &id013
+                    required: &id016
                     - uri
                     type: object
                     description: Where pods fetch it.
@@ -486,7 +541,7 @@ spec:
                           description: The source's own name for this content, such as an S3 version id.
                           type: string
                           default: ''
-                      required: &id014
+                      required: &id017
                       - path
                       - size
                       - sha256
@@ -518,13 +573,21 @@ spec:
                               or `pvc://claim/path`.'
                             maxLength: 1024
                             type: string
-                            x-kubernetes-validations: *id010
+                            x-kubernetes-validations: *id012
+                          subPath:
+                            maxLength: 512
+                            minLength: 1
+                            type: string
+                            x-kubernetes-validations:
+                            - *id013
+                            description: The folder below `uri` that holds the files. Patterns and the ready marker
+                              start from it.
                           endpoint:
                             maxLength: 512
                             minLength: 1
                             type: string
                             x-kubernetes-validations:
-                            - *id011
+                            - *id014
                             description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                           secretRef:
                             properties:
@@ -550,9 +613,9 @@ spec:
                             description: How long one request to the source may take.
                             maxLength: 24
                             type: string
-                            x-kubernetes-validations: *id012
+                            x-kubernetes-validations: *id015
                             default: 60s
-                        required: *id013
+                        required: *id016
                         type: object
                         description: Where pods fetch it.
                       files:
@@ -572,7 +635,7 @@ spec:
                               description: The source's own name for this content, such as an S3 version id.
                               type: string
                               default: ''
-                          required: *id014
+                          required: *id017
                           type: object
                         type: array
                       sourceDigest:

@@ -88,12 +88,23 @@ spec:
                     - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                         or pvc://claim/path
                       rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
-                  endpoint:
+                  subPath:
                     maxLength: 512
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
                     - &id003
+                      message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or ..
+                        in it
+                      rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                    description: The folder below `uri` that holds the files. Patterns and the ready marker start
+                      from it.
+                  endpoint:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - &id004
                       message: must be an http:// or https:// URL without credentials; put those in secretRef
                       rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                     description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
@@ -122,7 +133,7 @@ spec:
                     description: How long one request to the source may take.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations: &id004
+                    x-kubernetes-validations: &id005
                     - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                       rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                     - message: must be 1s or longer
@@ -132,12 +143,27 @@ spec:
                     maxLength: 71
                     type: string
                     x-kubernetes-validations:
-                    - &id005
+                    - &id006
                       message: 'must be sha256: and 64 lower-case hex digits'
                       rule: self.matches(r'^(sha256:[0-9a-f]{64})$')
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
+                  include:
+                    description: Files, folders or glob patterns to take besides the usual ones. Pickles are never
+                      taken.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      x-kubernetes-validations: &id007
+                      - message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or
+                          .. in it
+                        rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                      - message: a file of this type may be a pickle, which can run code; convert it to safetensors
+                        rule: '!self.matches(r''(?i)[.](bin|pt|pth|ckpt|pkl|pickle|joblib|dill|npy|npz)$'')'
+                    maxItems: 64
+                    type: array
                   exclude:
-                    description: Glob patterns of files to leave out.
+                    description: Glob patterns of files to leave out, even if `include` has them.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -185,7 +211,7 @@ spec:
                           properties:
                             name:
                               description: The variable's name.
-                              enum: &id006
+                              enum: &id008
                               - HTTPS_PROXY
                               - HTTP_PROXY
                               - NO_PROXY
@@ -197,7 +223,7 @@ spec:
                               type: object
                               description: As in a container.
                               x-kubernetes-preserve-unknown-fields: true
-                          required: &id007
+                          required: &id009
                           - name
                           type: object
                         maxItems: 3
@@ -206,7 +232,7 @@ spec:
                         description: How long the Job may take to hash the content.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: &id008
+                        x-kubernetes-validations: &id010
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                           rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
@@ -214,7 +240,7 @@ spec:
                         default: 2h
                     type: object
                     description: The Job that hashes a `pvc://` source, or an `s3://` source that has no `secretRef`.
-                required: &id009
+                required: &id011
                 - uri
                 type: object
                 description: Where the weights and their configuration are.
@@ -228,12 +254,20 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations: *id002
-                  endpoint:
+                  subPath:
                     maxLength: 512
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
                     - *id003
+                    description: The folder below `uri` that holds the files. Patterns and the ready marker start
+                      from it.
+                  endpoint:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - *id004
                     description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                   secretRef:
                     properties:
@@ -259,16 +293,26 @@ spec:
                     description: How long one request to the source may take.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations: *id004
+                    x-kubernetes-validations: *id005
                     default: 60s
                   digest:
                     maxLength: 71
                     type: string
                     x-kubernetes-validations:
-                    - *id005
+                    - *id006
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
+                  include:
+                    description: Files, folders or glob patterns to take besides the usual ones. Pickles are never
+                      taken.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      x-kubernetes-validations: *id007
+                    maxItems: 64
+                    type: array
                   exclude:
-                    description: Glob patterns of files to leave out.
+                    description: Glob patterns of files to leave out, even if `include` has them.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -316,7 +360,7 @@ spec:
                           properties:
                             name:
                               description: The variable's name.
-                              enum: *id006
+                              enum: *id008
                               type: string
                             value:
                               type: string
@@ -325,7 +369,7 @@ spec:
                               type: object
                               description: As in a container.
                               x-kubernetes-preserve-unknown-fields: true
-                          required: *id007
+                          required: *id009
                           type: object
                         maxItems: 3
                         type: array
@@ -333,11 +377,11 @@ spec:
                         description: How long the Job may take to hash the content.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: *id008
+                        x-kubernetes-validations: *id010
                         default: 2h
                     type: object
                     description: The Job that hashes a `pvc://` source, or an `s3://` source that has no `secretRef`.
-                required: *id009
+                required: *id011
                 type: object
                 x-kubernetes-validations:
                 - message: a pvc:// source takes no endpoint, secretRef or certSecretRef
@@ -443,16 +487,27 @@ spec:
                           or `pvc://claim/path`.'
                         maxLength: 1024
                         type: string
-                        x-kubernetes-validations: &id010
+                        x-kubernetes-validations: &id012
                         - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                             or pvc://claim/path
                           rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                      subPath:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - &id013
+                          message: must be a path inside the source, such as eagle3/ or adapters/sql, without .
+                            or .. in it
+                          rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                        description: The folder below `uri` that holds the files. Patterns and the ready marker
+                          start from it.
                       endpoint:
                         maxLength: 512
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - &id011
+                        - &id014
                           message: must be an http:// or https:// URL without credentials; put those in secretRef
                           rule: self.matches(r'^(https?://[^\s/@?#]+(/[^\s?#]*)?)$')
                         description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
@@ -480,13 +535,13 @@ spec:
                         description: How long one request to the source may take.
                         maxLength: 24
                         type: string
-                        x-kubernetes-validations: &id012
+                        x-kubernetes-validations: &id015
                         - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
                           rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
                         - message: must be 1s or longer
                           rule: duration(self) >= duration('1s')
                         default: 60s
-                    required: &id013
+                    required: &id016
                     - uri
                     type: object
                     description: Where pods fetch it.
@@ -507,7 +562,7 @@ spec:
                           description: The source's own name for this content, such as an S3 version id.
                           type: string
                           default: ''
-                      required: &id014
+                      required: &id017
                       - path
                       - size
                       - sha256
@@ -539,13 +594,21 @@ spec:
                               or `pvc://claim/path`.'
                             maxLength: 1024
                             type: string
-                            x-kubernetes-validations: *id010
+                            x-kubernetes-validations: *id012
+                          subPath:
+                            maxLength: 512
+                            minLength: 1
+                            type: string
+                            x-kubernetes-validations:
+                            - *id013
+                            description: The folder below `uri` that holds the files. Patterns and the ready marker
+                              start from it.
                           endpoint:
                             maxLength: 512
                             minLength: 1
                             type: string
                             x-kubernetes-validations:
-                            - *id011
+                            - *id014
                             description: A hub mirror, an S3-compatible store, or a registry's plain-HTTP address.
                           secretRef:
                             properties:
@@ -571,9 +634,9 @@ spec:
                             description: How long one request to the source may take.
                             maxLength: 24
                             type: string
-                            x-kubernetes-validations: *id012
+                            x-kubernetes-validations: *id015
                             default: 60s
-                        required: *id013
+                        required: *id016
                         type: object
                         description: Where pods fetch it.
                       files:
@@ -593,7 +656,7 @@ spec:
                               description: The source's own name for this content, such as an S3 version id.
                               type: string
                               default: ''
-                          required: *id014
+                          required: *id017
                           type: object
                         type: array
                       sourceDigest:
@@ -716,6 +779,16 @@ spec:
                     - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                         or pvc://claim/path
                       rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                  subPath:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or ..
+                        in it
+                      rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                    description: The folder below `uri` that holds the files. Patterns and the ready marker start
+                      from it.
                   endpoint:
                     maxLength: 512
                     minLength: 1
@@ -761,8 +834,23 @@ spec:
                     - message: 'must be sha256: and 64 lower-case hex digits'
                       rule: self.matches(r'^(sha256:[0-9a-f]{64})$')
                     description: Refuse any content but this, as `status.resolved.digest` shows it.
+                  include:
+                    description: Files, folders or glob patterns to take besides the usual ones. Pickles are never
+                      taken.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a path inside the source, such as eagle3/ or adapters/sql, without . or
+                          .. in it
+                        rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                      - message: a file of this type may be a pickle, which can run code; convert it to safetensors
+                        rule: '!self.matches(r''(?i)[.](bin|pt|pth|ckpt|pkl|pickle|joblib|dill|npy|npz)$'')'
+                    maxItems: 64
+                    type: array
                   exclude:
-                    description: Glob patterns of files to leave out.
+                    description: Glob patterns of files to leave out, even if `include` has them.
                     items:
                       maxLength: 512
                       minLength: 1
@@ -849,9 +937,11 @@ spec:
               servedNames:
                 description: The names that callers give as `model`; the Adapter's name by default.
                 items:
-                  maxLength: 253
-                  pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@]*$
+                  maxLength: 512
                   type: string
+                  x-kubernetes-validations:
+                  - message: must be one line of text, without control characters
+                    rule: self.matches(r'^([^\x00-\x1f\x7f]+)$')
                 maxItems: 16
                 type: array
               tenantSelector:
@@ -1013,6 +1103,16 @@ spec:
                         - message: must be hf://org/repo[@revision], oci://registry/repo[:tag|@digest], s3://bucket/prefix
                             or pvc://claim/path
                           rule: self.matches(r'^(hf://[^\s/@]+(/[^\s@]+)?(@\S+)?|oci://[^\s/@]+/\S+|s3://[^\s/@]+(/.*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
+                      subPath:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a path inside the source, such as eagle3/ or adapters/sql, without .
+                            or .. in it
+                          rule: '!self.matches(r''^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]'')'
+                        description: The folder below `uri` that holds the files. Patterns and the ready marker
+                          start from it.
                       endpoint:
                         maxLength: 512
                         minLength: 1
@@ -1889,9 +1989,11 @@ spec:
               servedNames:
                 description: The names that callers give as `model`; the Model's name by default.
                 items:
-                  maxLength: 253
-                  pattern: ^[A-Za-z0-9][-A-Za-z0-9._:/@]*$
+                  maxLength: 512
                   type: string
+                  x-kubernetes-validations:
+                  - message: must be one line of text, without control characters
+                    rule: self.matches(r'^([^\x00-\x1f\x7f]+)$')
                 maxItems: 16
                 type: array
               engine:
@@ -1951,10 +2053,46 @@ spec:
                     type: integer
                     default: 1
                   maxModelLen:
-                    maximum: 2147483647
-                    minimum: 1
-                    type: integer
-                    description: The longest sequence; the model's own by default.
+                    x-kubernetes-int-or-string: true
+                    maxLength: 16
+                    x-kubernetes-validations:
+                    - message: must be a number of tokens, such as 4096, 32k (32,000) or 32K (32,768); or auto
+                      rule: 'type(self) == int ? self == -1 || (self >= 1 && self <= 2147483647) : self.matches(r''^((?i:auto)|-1|[0-9]+[KMGT]?|[0-9]+(\.[0-9]+)?[kmgt])$'')'
+                    description: The longest sequence, as `4096` or `32K`; `auto` for the longest that fits. The
+                      model's by default.
+                  speculative:
+                    properties:
+                      method:
+                        description: vLLM's name for the method, such as `ngram`, `mtp`, `eagle`, `eagle3` or `draft_model`.
+                        maxLength: 64
+                        pattern: ^[a-z0-9][-a-z0-9_]*$
+                        type: string
+                      modelRef:
+                        properties:
+                          name:
+                            description: The name of an object in the same Kubernetes namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                        required: *id001
+                        type: object
+                        description: The Model that drafts. Its content is part of the identity.
+                      numTokens:
+                        description: The tokens to draft in each step.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                    required:
+                    - method
+                    - numTokens
+                    type: object
+                    x-kubernetes-validations:
+                    - message: this method needs a draft; declare it as a Model, and name that in modelRef
+                      rule: has(self.modelRef) || !(self.method in ['draft_model', 'medusa', 'mlp_speculator'])
+                    - message: this method uses no draft; remove modelRef
+                      rule: '!has(self.modelRef) || !(self.method in [''ngram'', ''ngram_gpu'', ''suffix'', ''extract_hidden_states'',
+                        ''custom_class''])'
+                    description: Speculative decoding. Its other options go in `args`, as `--speculative-config`.
                   maxLoras:
                     description: Adapters in one batch. Above zero, Adapters are served.
                     maximum: 1024
@@ -1994,8 +2132,8 @@ spec:
                           ''--enable-lora'', ''--max-loras'', ''--max-cpu-loras'', ''--max-lora-rank'', ''--kv-cache-memory-bytes'',
                           ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--no-enable-lora'', ''--served-model-name'',
                           ''--model'', ''--tokenizer'', ''--revision'', ''--code-revision'', ''--tokenizer-revision'',
-                          ''--hf-config-path'', ''--hf-token'', ''--chat-template'', ''--lora-modules'', ''--default-mm-loras'',
-                          ''--api-key'', ''--disable-lora''])'
+                          ''--hf-config-path'', ''--hf-token'', ''--lora-modules'', ''--default-mm-loras'', ''--api-key'',
+                          ''--disable-lora''])'
                       - message: 'remove this flag: it is set by kvscope, which needs it to isolate callers'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--host'', ''--port'',
                           ''--uds'', ''--root-path'', ''--middleware'', ''--scheduler-cls'', ''--enable-prefix-caching'',
@@ -2124,8 +2262,8 @@ spec:
                           maxLength: 24
                           x-kubernetes-validations:
                           - &id003
-                            message: must be a quantity such as 1Gi
-                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
+                            message: must be a quantity such as 1Gi, 500M or 1e9
+                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                       requests:
                         description: As in a container.
                         maxProperties: 16
@@ -2135,8 +2273,8 @@ spec:
                           maxLength: 24
                           x-kubernetes-validations:
                           - &id004
-                            message: must be a quantity such as 1Gi
-                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
+                            message: must be a quantity such as 1Gi, 500M or 1e9
+                            rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                     type: object
                     description: The fetcher's resources.
                   env:
@@ -2191,8 +2329,8 @@ spec:
                     x-kubernetes-int-or-string: true
                     maxLength: 24
                     x-kubernetes-validations:
-                    - message: must be a quantity such as 1Gi
-                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^(([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?)$'')'
+                    - message: must be a quantity such as 1Gi, 500M or 1e9
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                     description: The pool's size on each GPU; vLLM sizes it by default.
                   eviction:
                     description: 'Which idle block goes first: the least recently used, or the least likely to be
@@ -2847,6 +2985,9 @@ spec:
               modelRevision:
                 type: string
                 description: The Model's revision in that version.
+              draftRevision:
+                type: string
+                description: The revision of the Model that drafts for it.
               engineImage:
                 type: string
                 description: The engine's image in that version, by digest.

@@ -196,3 +196,15 @@ def test_the_operator_does_what_the_diff_foretold(stage, cli):
     assert status["lastRoll"]["cause"] == roll["cause"]
     assert len({pod.name for pod in stage.pods()} - pods) == roll["podsRestarted"] == 2
     diff(cli, files, code=0)
+
+
+def test_a_draft_in_a_folder_rolls_the_version_and_a_needed_file_is_a_problem(stage, cli):
+    stage.hub.commit("org/drafts", {f"small/{name}": data for name, data in tiny_model(2).items()})
+    draft = resource("Model", "draft", source=stage.source("drafts") | {"subPath": "small"})
+    speculative = {"method": "draft_model", "modelRef": {"name": "draft"}, "numTokens": 3}
+    files = [*edited(stage, chat={"engine": {"speculative": speculative}}), draft]
+    found = diff(cli, files)
+    assert found["chat"]["roll"]["cause"].startswith("draft, engine.speculative.method, ")
+    assert found["problems"] == []
+    stage.hub.commit("org/drafts", {"small/mask_embedding.pt": b"pickle"})
+    assert "Model draft: the model needs 'mask_embedding.pt'" in diff(cli, files)["problems"][0]

@@ -168,4 +168,5 @@ def _least(schema, name=""):
     if "properties" in schema:
         return {key: _least(schema["properties"][key], key) for key in schema.get("required", ())}
     plain = {"string": "hf://org/base" if name == "uri" else "OTEL_A" if "VLLM" in str(schema) else "a"}
+    plain["integer"] = schema.get("minimum", 1)
     return schema["enum"][0] if "enum" in schema else plain.get(schema.get("type"), {})

@@ -174,15 +174,27 @@ class Simulation:
             return Answer(failure=waiting("SourceUnavailable", f"{name} is down"))
         if not isinstance(lookup, ContentLookup):
             return Answer(found)
+        if folder := lookup.source.sub_path:
+            found = {
+                p.removeprefix(f"{folder}/"): text for p, text in found.items() if p.startswith(f"{folder}/")
+            }
         files = [
             File(path=path, size=len(text), sha256=hashlib.sha256(text.encode()).hexdigest())
             for path, text in found.items()
-            if is_selected(path, role=lookup.role, exclude=lookup.source.exclude)
+            if is_selected(
+                path, role=lookup.role, include=lookup.source.include, exclude=lookup.source.exclude
+            )
         ]
         commit = base64.b32encode(hashlib.sha1(repr(found).encode()).digest()).decode()[:8]
         uri = name if lookup.source.claim else f"{name}@{commit}"
         return Answer(
-            Artifact(uri=uri, endpoint=lookup.source.endpoint, revision=f"main@{commit}", files=files)
+            Artifact(
+                uri=uri,
+                sub_path=lookup.source.sub_path,
+                endpoint=lookup.source.endpoint,
+                revision=f"main@{commit}",
+                files=files,
+            )
         )
 
     def _run_pods(self):

@@ -12,6 +12,15 @@ from kvscope.sources.resolve import resolve_here
 from kvscope_runtime.contract import pod
 from kvscope_runtime.contract.artifacts import Access, Download, FetchFailure, FetchPlan
 from kvscope_runtime.fetch.store import Store
+from tests.support.models import tiny_model
+
+EXTRAS = {"extra/words.jsonl": b"[]"}
+NESTED = {
+    **tiny_model(1),
+    **{f"models/small/{name}": data for name, data in (tiny_model() | EXTRAS).items()},
+    "models/smaller/config.json": b"{}",
+}
+"""`tiny_model()` in the folder `models/small`, below another model."""
 
 
 def resolved(uri, *, previous=None, role="model", secret=None, ca=None, **fields):

@@ -85,12 +85,12 @@ def seconds(duration: str) -> float:
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION, duration))
 
 
-_QUANTITY = r"([0-9]+(?:\.[0-9]+)?)(m|k|[MGTP]|[KMGTP]i)?"
+_QUANTITY = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?"
 _SCALES: dict[str | None, Fraction] = {
     None: Fraction(1),
-    "m": Fraction(1, 1000),
-    **{unit: Fraction(1000**power) for power, unit in enumerate("kMGTP", 1)},
-    **{f"{unit}i": Fraction(1024**power) for power, unit in enumerate("KMGTP", 1)},
+    **{unit: Fraction(1, 1000**power) for power, unit in enumerate("mun", 1)},
+    **{unit: Fraction(1000**power) for power, unit in enumerate("kMGTPE", 1)},
+    **{f"{unit}i": Fraction(1024**power) for power, unit in enumerate("KMGTPE", 1)},
 }
 
 
@@ -98,7 +98,7 @@ def amount_of(quantity: int | str) -> Fraction:
     found = re.fullmatch(_QUANTITY, str(quantity))
     if found is None:
         raise ValueError(f"{quantity!r} is not a quantity")
-    return Fraction(found[1]) * _SCALES[found[2]]
+    return Fraction(found[1]) * _SCALES[found[2]] * Fraction(10) ** int(found[3] or 0)
 
 
 def at_least(shortest: str) -> Rule:
@@ -122,8 +122,13 @@ Digest = Annotated[
 ]
 Quantity = Annotated[
     int | Annotated[str, Field(max_length=24)],
-    count_or(_QUANTITY, "must be a quantity such as 1Gi"),
+    count_or(_QUANTITY, "must be a quantity such as 1Gi, 500M or 1e9"),
 ]
-ServedName = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9][-A-Za-z0-9._:/@]*$")]
+ServedName = Annotated[
+    str,
+    Field(max_length=512),  # The most that the gate takes as a request's `model`.
+    # vLLM writes the name to its log as it is, where a line break would start a line of the name's own.
+    matching(r"[^\x00-\x1f\x7f]+", "must be one line of text, without control characters"),
+]
 Free = dict[str, Any]
 """A Kubernetes structure that is passed on as it is, for the API server to check."""

@@ -190,6 +190,11 @@ class CacheNamespaceSpec(ApiModel):
     rollout: Annotated[Rollout, _CAN_ROLL] = Rollout()
     """How a change reaches the pods."""
 
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The Model to serve, and its draft."""
+        return tuple(filter(None, (self.model_ref.name, self.engine.draft_name)))
+
 
 class CacheNamespace(Resource):
     """A set of vLLM pods that serve one version of a Model, and the cache that they keep."""

@@ -34,6 +34,8 @@ class CacheNamespaceStatus(Status):
     """The digest of everything that decides that version's computed state."""
     model_revision: str | None = None
     """The Model's revision in that version."""
+    draft_revision: str | None = None
+    """The revision of the Model that drafts for it."""
     engine_image: str | None = None
     """The engine's image in that version, by digest."""
     pending: Pending | None = None

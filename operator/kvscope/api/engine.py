@@ -9,6 +9,7 @@ from kvscope.api.base import ApiModel, Free, Rule, matching
 from kvscope.api.common import Reference
 from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import engine_releases as releases
+from kvscope_runtime.contract import speculation
 
 _FLAG = "^--[A-Za-z0-9_-]+"
 _MAX_ARGS = 128
@@ -24,6 +25,30 @@ Image = Annotated[
     ),
 ]
 Word = Annotated[str, Field(max_length=64, pattern=r"^[a-z0-9][-a-z0-9_]*$")]
+
+AUTO_LENGTH = -1
+MAX_LENGTH = 2**31 - 1
+_LENGTH_TEXT = matching(r"(?i:auto)|-1|[0-9]+[KMGT]?|[0-9]+(\.[0-9]+)?[kmgt]", "")
+Length = Annotated[
+    int | Annotated[str, Field(max_length=16)],
+    Rule(
+        f"type(self) == int ? self == -1 || (self >= 1 && self <= {MAX_LENGTH}) : {_LENGTH_TEXT.cel}",
+        lambda n: n == AUTO_LENGTH or 1 <= n <= MAX_LENGTH if isinstance(n, int) else _LENGTH_TEXT.holds(n),
+        "must be a number of tokens, such as 4096, 32k (32,000) or 32K (32,768); or auto",
+    ),
+]
+
+
+def tokens_in(length: int | str) -> int:
+    """As vLLM reads `--max-model-len`, down to its rounding."""
+    text = str(length)
+    if text.lower() == "auto":
+        return AUTO_LENGTH
+    if power := "kmgt".find(text[-1]) + 1:
+        return int(float(text[:-1]) * 1000**power)
+    if power := "KMGT".find(text[-1]) + 1:
+        return int(text[:-1]) << 10 * power
+    return int(text)
 
 
 def flag_name(arg: str) -> str | None:
@@ -131,6 +156,27 @@ _DISTINCT = Rule(
 )
 
 
+class Speculative(ApiModel):
+    method: Word
+    """vLLM's name for the method, such as `ngram`, `mtp`, `eagle`, `eagle3` or `draft_model`."""
+    model_ref: Reference | None = None
+    """The Model that drafts. Its content is part of the identity."""
+    num_tokens: int = Field(ge=1, le=1024)
+    """The tokens to draft in each step."""
+
+
+_HAS_ITS_DRAFT = Rule(
+    f"has(self.modelRef) || !(self.method in {list(speculation.NEED_A_MODEL)})",
+    lambda s: s.model_ref or s.method not in speculation.NEED_A_MODEL,
+    "this method needs a draft; declare it as a Model, and name that in modelRef",
+)
+_NO_IDLE_DRAFT = Rule(
+    f"!has(self.modelRef) || !(self.method in {list(speculation.TAKE_NO_MODEL)})",
+    lambda s: not s.model_ref or s.method not in speculation.TAKE_NO_MODEL,
+    "this method uses no draft; remove modelRef",
+)
+
+
 class EngineSpec(ApiModel):
     image: Annotated[Image, _SUPPORTED] | None = None
     """A vLLM image, 0.32 or later. A tag is followed; the operator's default is kept until the next roll."""
@@ -146,8 +192,10 @@ class EngineSpec(ApiModel):
     """Tokens in a cache block; vLLM's choice by default."""
     tensor_parallel_size: int = Field(1, ge=1, le=64)
     """The GPUs over which one pod splits the model; request as many in `resources`."""
-    max_model_len: int | None = Field(None, ge=1, le=2**31 - 1)
-    """The longest sequence; the model's own by default."""
+    max_model_len: Length | None = None
+    """The longest sequence, as `4096` or `32K`; `auto` for the longest that fits. The model's by default."""
+    speculative: Annotated[Speculative, _HAS_ITS_DRAFT, _NO_IDLE_DRAFT] | None = None
+    """Speculative decoding. Its other options go in `args`, as `--speculative-config`."""
     max_loras: int = Field(0, ge=0, le=1024)
     """Adapters in one batch. Above zero, Adapters are served."""
     max_cpu_loras: int | None = Field(None, ge=1, le=4096)
@@ -158,6 +206,10 @@ class EngineSpec(ApiModel):
     """More vLLM flags. All but those known to be harmless are part of the identity."""
     env: Annotated[tuple[Annotated[Variable, _SEEN, _ONE_VALUE], ...], Field(max_length=64), _DISTINCT] = ()
     """More variables. All but those known to be harmless are part of the identity."""
+
+    @property
+    def draft_name(self) -> str | None:
+        return self.speculative.model_ref.name if self.speculative and self.speculative.model_ref else None
 
 
 Engine = Annotated[

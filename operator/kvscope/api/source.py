@@ -1,11 +1,27 @@
 """Where content comes from, and what it was resolved to."""
 
+import re
 from typing import Annotated
 
 from pydantic import Field
 
 from kvscope.api.base import ApiModel, Digest, Free, Name, Period, Rule, Text, matching
 from kvscope.api.common import ProxyVariable, Reference
+from kvscope_runtime.contract.files import LEAVES_FOLDER, PICKLES, is_pickle
+
+_Inside = Annotated[
+    Text,
+    Rule(
+        f"!self.matches(r'{LEAVES_FOLDER}')",
+        lambda path: not re.search(LEAVES_FOLDER, path),
+        "must be a path inside the source, such as eagle3/ or adapters/sql, without . or .. in it",
+    ),
+]
+_NO_PICKLE = Rule(
+    f"!self.matches(r'(?i)[.]({'|'.join(PICKLES)})$')",
+    lambda pattern: not is_pickle(pattern),
+    "a file of this type may be a pickle, which can run code; convert it to safetensors",
+)
 
 
 class SourceJob(ApiModel):
@@ -35,6 +51,8 @@ class Location(ApiModel):
         ),
     ]
     """`hf://org/repo@revision`, `oci://registry/repo:tag`, `s3://bucket/prefix` or `pvc://claim/path`."""
+    sub_path: _Inside | None = None
+    """The folder below `uri` that holds the files. Patterns and the ready marker start from it."""
     endpoint: (
         Annotated[
             Text,
@@ -67,8 +85,10 @@ class Location(ApiModel):
 class SourceSpec(Location):
     digest: Digest | None = None
     """Refuse any content but this, as `status.resolved.digest` shows it."""
+    include: tuple[Annotated[_Inside, _NO_PICKLE], ...] = Field((), max_length=64)
+    """Files, folders or glob patterns to take besides the usual ones. Pickles are never taken."""
     exclude: tuple[Text, ...] = Field((), max_length=64)
-    """Glob patterns of files to leave out."""
+    """Glob patterns of files to leave out, even if `include` has them."""
     ready_marker: Text | None = None
     """A file that the uploader writes last; content is not taken without it."""
     job: SourceJob | None = None

@@ -30,7 +30,13 @@ from kvscope.plan.core.writes import (
     apply_if_changed,
 )
 from kvscope.plan.rollout import workload
-from kvscope.plan.rollout.versions import approval_digest, is_approved, source_claims, wanted_record
+from kvscope.plan.rollout.versions import (
+    approval_digest,
+    draft_pin,
+    is_approved,
+    source_claims,
+    wanted_record,
+)
 from kvscope_runtime.contract.encoding import short
 
 
@@ -158,6 +164,8 @@ def _live_versions(cache: CacheNamespace, world: World, fleet: Fleet) -> dict[st
     current = fleet.history.current
     model = world.models.get(cache.spec.model_ref.name)
     fresh = model.status.resolved if model else None
+    drafter = world.models.get(cache.spec.engine.draft_name or "")
+    fresh_draft = drafter.status.resolved if drafter else None
     versions = {}
     for identity in sorted(fleet.running | ({short(current.version.digest)} if current else set())):
         stored = fleet.stored(identity)
@@ -169,6 +177,13 @@ def _live_versions(cache: CacheNamespace, world: World, fleet: Fleet) -> dict[st
         for name, pin in known:
             if pin.parts == version.model.parts and source_claims(pin) <= set(version.source_claims):
                 version = version.model_copy(update={"model_name": name, "model": pin})
+        for draft in filter(None, (stored.ledger.version.draft if stored else None, fresh_draft)):
+            if (
+                version.draft
+                and draft.digest == version.draft.digest
+                and draft.location.claim in (None, *version.source_claims)
+            ):
+                version = version.model_copy(update={"draft": draft_pin(draft)})
         versions[identity] = version
     return versions
 

@@ -3,19 +3,32 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import Any
 
-from kvscope.sources.protocol import ListedFile, SourceError
-from kvscope_runtime.contract.files import ADAPTER_FILES, Role, part_of
+from kvscope.sources.protocol import ListedFile, SourceError, SourceRequest
+from kvscope_runtime.contract.files import (
+    ADAPTER_FILES,
+    LEAVES_FOLDER,
+    Role,
+    is_excluded,
+    is_included,
+    is_pickle,
+    is_selected,
+    part_of,
+)
 from kvscope_runtime.fetch.reader import Reader, read_exactly
+
+LEFT_OUT = "FileLeftOut"
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 _INDEX_SUFFIX = ".safetensors.index.json"
 _JSON_LIMIT = 100_000_000  # The limit of the safetensors format on its header.
 _MAX_JSON_VALUES = 1_000_000  # The largest models have about 200,000 tensors.
 _LFS_POINTER = b"version https://git-lfs"
+# A pickle of protocol 2 to 5, and the zip in which torch saves one.
+_PICKLED = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04")
 
 
 def check_marker(marker: ListedFile | None, entries: Sequence[ListedFile], *, name: str) -> None:
@@ -30,7 +43,7 @@ def check_marker(marker: ListedFile | None, entries: Sequence[ListedFile], *, na
             )
 
 
-def check_names(entries: Sequence[ListedFile], role: Role) -> None:
+def check_names(entries: Sequence[ListedFile], role: Role, *, left_out: Collection[str]) -> None:
     paths = {entry.path for entry in entries}
     if len(paths) < len(entries):
         raise SourceError("InvalidContent", "the source lists one file name twice; upload it again")
@@ -39,17 +52,21 @@ def check_names(entries: Sequence[ListedFile], role: Role) -> None:
     if role == "tokenizer" and not any(part_of(path) == "tokenizer" for path in paths):
         raise _incomplete("has no tokenizer files")
     if role == "model":
-        _check_model_names({path for path in paths if "/" not in path})
+        _check_model_names({path for path in paths if "/" not in path}, left_out)
     for entry in entries:
         if entry.size == 0 and entry.path.endswith((".safetensors", ".json")):
             raise _incomplete(f"has an empty {entry.path}")
 
 
-def _check_model_names(paths: set[str]) -> None:
+def _check_model_names(paths: set[str], left_out: Collection[str]) -> None:
     if not paths & {"config.json", "params.json"}:
         adapter = "adapter_config.json" in paths
-        raise _incomplete("has no config.json", "declare it as an Adapter" if adapter else "name its folder")
-    if not any(path.endswith(".safetensors") for path in paths):
+        remedy = "declare it as an Adapter" if adapter else "name its folder in subPath"
+        raise _incomplete("has no config.json", remedy)
+    # An index may name shards in a folder.
+    if not any(path.endswith((".safetensors", _INDEX_SUFFIX)) for path in paths):
+        if pickles := [path for path in left_out if is_pickle(path) and "model" in path and "/" not in path]:
+            raise omitted(min(pickles), "the model")
         raise _incomplete("has no .safetensors weights", "convert them, since pickles can run code")
     shards = Counter((match[1], int(match[2])) for match in map(_SHARD.fullmatch, paths) if match)
     for (stem, total), found in sorted(shards.items()):
@@ -58,7 +75,28 @@ def _check_model_names(paths: set[str]) -> None:
             raise _incomplete(f"has {found} of the {total} shards of {stem}")
 
 
-def check_indexes(reader: Reader, entries: Sequence[ListedFile]) -> None:
+def check_included(
+    entries: Sequence[ListedFile], include: Sequence[str], *, left_out: Collection[str]
+) -> None:
+    """A pattern that takes nothing is a mistake, and the model would run without what it stood for."""
+    for pattern in include:
+        if not any(is_included(entry.path, [pattern]) for entry in entries):
+            if found := [path for path in left_out if is_included(path, [pattern])]:
+                raise omitted(min(found), f"the pattern {pattern!r} of include", excluded=True)
+            raise _incomplete(f"has no file that matches {pattern!r}", "correct include")
+
+
+def check_not_pickled(reader: Reader, entry: ListedFile) -> None:
+    """For a file of a type that only `include` selects, whose name says nothing of what it holds."""
+    if _PICKLED.match(_head(reader, entry, 4)):
+        raise SourceError(
+            "InvalidContent",
+            f"{entry.path!r} is a pickle or an archive, which can run code; convert or exclude it",
+            stalled=True,
+        )
+
+
+def check_indexes(reader: Reader, entries: Sequence[ListedFile], request: SourceRequest) -> None:
     """Also keeps an index from leading vLLM to a file that is not part of the digest."""
     paths = {entry.path for entry in entries}
     for index in entries:
@@ -70,6 +108,13 @@ def check_indexes(reader: Reader, entries: Sequence[ListedFile]) -> None:
             missing = sorted({folder + shard for shard in weight_map.values()} - paths)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise _incomplete(f"has a {index.path} that is not an index of weights") from None
+        for path in missing:
+            is_usual = is_selected(path, role=request.role, include=request.include)
+            if not (is_usual or re.search(LEAVES_FOLDER, path)):
+                raise omitted(path, index.path)
+            if is_excluded(path, request.exclude):
+                message = f"{index.path} needs {path[:200]!r}, which is excluded; exclude both or neither"
+                raise SourceError(LEFT_OUT, message, stalled=True)
         if missing:
             raise _incomplete(
                 f"lacks {missing[0][:200]!r}, which {index.path} names", "exclude the index with its shards"
@@ -92,6 +137,26 @@ def check_not_truncated(reader: Reader, weights: ListedFile) -> None:
         raise _incomplete(f"has a {weights.path} whose header cannot be read") from None
     if weights.size != length:
         raise _incomplete(f"has {weights.size:,} bytes of {weights.path}, whose header says {length:,}")
+
+
+def read_json(reader: Reader, entry: ListedFile) -> Any:
+    """None if it is not JSON."""
+    try:
+        return _parse(_head(reader, entry, _JSON_LIMIT))
+    except (ValueError, RecursionError):
+        return None
+
+
+def omitted(path: str, user: str, *, excluded: bool = False) -> SourceError:
+    """`user` needs a file that is not selected."""
+    if is_pickle(path):
+        why = "is a pickle, which can run code and is never taken; convert it to safetensors"
+    elif excluded:
+        why = "is excluded; take it out of exclude"
+    else:
+        folder, slash, _ = path.rpartition("/")
+        why = f"is not taken by default; add {(folder + slash or path)[:200]!r} to include"
+    return SourceError(LEFT_OUT, f"{user} needs {path[:200]!r}, which {why}", stalled=True)
 
 
 def _parse(data: bytes) -> Any:

@@ -20,8 +20,14 @@ class SourceRequest(Document):
     endpoint: str | None = None
     digest: str | None = None
     """Refuse any other content."""
+    sub_path: str | None = None
+    include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     ready_marker: str | None = None
+    needs_tokenizer: bool = True
+    """False for a model whose tokenizer comes from another source."""
+    recheck: bool = False
+    """Check that nothing is left out even if nothing has changed: an earlier release may not have."""
     timeout: float = 60.0
     """For each request, and for each silence while a file is read. Hashing as a whole may take longer."""
     access: Access = Access()
@@ -35,6 +41,7 @@ class PinnedSource:
 
     uri: str
     revision: str
+    sub_path: str | None = None
 
 
 @dataclass(frozen=True)

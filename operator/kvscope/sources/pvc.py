@@ -3,10 +3,10 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from kvscope.sources.protocol import MAX_LISTED, ListedFile, Source, too_many_files
-from kvscope_runtime.contract.files import is_loaded_folder
+from kvscope_runtime.contract.files import is_loaded_folder, may_include
 from kvscope_runtime.fetch.claim import ClaimReader
 from kvscope_runtime.fetch.locations import ClaimPath
 
@@ -16,8 +16,9 @@ _MAX_DEPTH = 4
 
 
 class PvcSource(ClaimReader, Source):
-    def __init__(self, place: ClaimPath, *, marker: str | None) -> None:
+    def __init__(self, place: ClaimPath, *, marker: str | None, include: Sequence[str]) -> None:
         super().__init__(place)
+        self._include = include
         self._marker_folder = marker.split("/")[0] if marker else None
         self._settled_before = time.time() - TIMESTAMP_GRAIN
 
@@ -50,4 +51,4 @@ class PvcSource(ClaimReader, Source):
                 yield from self._walk(f"{folder}{name}/")
 
     def _is_of_interest(self, folder: str) -> bool:
-        return is_loaded_folder(folder) or folder == self._marker_folder
+        return is_loaded_folder(folder) or folder == self._marker_folder or may_include(folder, self._include)

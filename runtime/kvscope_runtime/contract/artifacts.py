@@ -1,11 +1,12 @@
 """Pinned content, and the half of a bundle that tells the fetcher where to get it."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from kvscope_runtime.contract.encoding import Document
+from kvscope_runtime.contract.features import SUB_PATHS, Needs
 from kvscope_runtime.contract.files import File, Role, content_digest
 
 
@@ -14,6 +15,8 @@ class Artifact(Document):
 
     uri: str
     """The location, pinned as far as its source allows: `hf://org/repo@<commit>`, `oci://…@sha256:…`."""
+    sub_path: Annotated[str | None, Needs(SUB_PATHS)] = None
+    """The files' folder in a hub's repository. Other sources find them by `uri` and `File.ref` alone."""
     endpoint: str | None = None
     revision: str
     """For people: `main@<commit>`."""

@@ -114,6 +114,7 @@ class Version(Document):
     model: tuple[File, ...]
     tokenizer: tuple[File, ...] | None = None
     chat_template: str | None = None
+    draft: Annotated[tuple[File, ...] | None, Needs(features.DRAFT_MODELS)] = None
 
 
 class Bundle(Document):

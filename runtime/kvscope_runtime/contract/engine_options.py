@@ -33,6 +33,7 @@ FLAGS |= {
     name.replace("no-enable-", "disable-"): FLAGS[name] for name in FLAGS if name.startswith("no-enable-")
 }
 REPEATS: tuple[str, ...] = tuple(_TABLE["repeats"]["flags"].split())
+PATH_FLAGS: tuple[str, ...] = tuple(_TABLE["paths"]["flags"].split())
 
 
 def flag(name: str) -> Option:

@@ -4,6 +4,7 @@ Only selected files are hashed and fetched, so a file that is left out cannot ch
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,10 @@ Role = Literal["model", "tokenizer", "adapter"]
 Part = Literal["weights", "config", "tokenizer", "chatTemplate", "processor", "code"]
 
 MAX_FILES = 2000
+LEAVES_FOLDER = r"^/|//|(^|/)[.][.]?(/|$)|[\\\x00-\x1f\x7f]"
+"""Found in a path that is not plainly relative. Python and CEL read it alike."""
+PICKLES = ("bin", "pt", "pth", "ckpt", "pkl", "pickle", "joblib", "dill", "npy", "npz")
+"""The suffixes under which loaders unpickle, or may."""
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _IGNORED = (
@@ -57,21 +62,44 @@ class File(Document):
 
 
 def part_of(path: str) -> Part | None:
-    file = PurePosixPath(path.lower())
-    if file.name.startswith(".") or _matches(file.name, _IGNORED):
-        return None
-    if len(file.parts) > 1 and not is_loaded_folder(file.parts[0]):
-        return None
-    return next((part for part, patterns in _PARTS if _matches(file.name, patterns)), None)
+    """None for a file that only `include` selects."""
+    folder, slash, _ = path.partition("/")
+    return None if _is_clutter(path) or (slash and not is_loaded_folder(folder)) else part_by_name(path)
+
+
+def part_by_name(path: str) -> Part | None:
+    return next((part for part, patterns in _PARTS if _matches(_name(path), patterns)), None)
+
+
+def is_pickle(path: str) -> bool:
+    return path.lower().endswith(tuple(f".{suffix}" for suffix in PICKLES))
 
 
 def is_loaded_folder(name: str) -> bool:
     return _matches(name.lower(), _FOLDERS)
 
 
-def is_selected(path: str, *, role: Role, exclude: Sequence[str] = ()) -> bool:
-    if _matches(path, exclude):
+def is_excluded(path: str, exclude: Sequence[str]) -> bool:
+    return _matches(path, exclude)
+
+
+def is_included(path: str, include: Sequence[str]) -> bool:
+    """A pattern also stands for all that is in a folder that it matches, but for READMEs and their like."""
+    patterns = (pattern.rstrip("/") + below for pattern in include for below in ("", "/*"))
+    return path in include or (_matches(path, patterns) and not _is_clutter(path))
+
+
+def may_include(folder: str, include: Sequence[str]) -> bool:
+    """Whether a pattern could match something in this folder."""
+    starts = (re.split(r"[*?\[]", pattern)[0] for pattern in include)
+    return any(start.startswith(f"{folder}/") or f"{folder}/".startswith(start) for start in starts)
+
+
+def is_selected(path: str, *, role: Role, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> bool:
+    if is_excluded(path, exclude):
         return False
+    if include and is_included(path, include) and not is_pickle(path):
+        return True
     if role == "adapter":
         return path in ADAPTER_FILES
     part = part_of(path)
@@ -86,8 +114,15 @@ def content_digest(files: Iterable[File]) -> str:
 def part_digests(files: Iterable[File]) -> dict[str, str]:
     parts: dict[str, list[File]] = {}
     for file in files:
-        parts.setdefault(part_of(file.path) or "config", []).append(file)
+        other = "tokenizer" if "token" in _name(file.path) else "config"
+        parts.setdefault(part_by_name(file.path) or other, []).append(file)
     return {part: content_digest(members) for part, members in sorted(parts.items())}
+
+
+def holds(files: Iterable[File], name: str) -> bool:
+    """Whether a flag's value names one of these files, or a folder of them."""
+    wanted = PurePosixPath(name)
+    return any(PurePosixPath(file.path).is_relative_to(wanted) for file in files)
 
 
 def seal_time(file: File) -> int:
@@ -103,7 +138,13 @@ def damaged_files(folder: Path, files: Iterable[File]) -> list[str]:
     """The paths that are missing, changed or foreign. Only a file whose seal is broken is read."""
     wanted = {file.path: file for file in files}
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
-    foreign = {path for path in present - wanted.keys() if part_of(path)}
+    in_use = {PurePosixPath(path).parent for path in wanted}
+    foreign = {
+        path
+        for path in present - wanted.keys()
+        if part_of(path)
+        or (part_by_name(path) and PurePosixPath(path).parent in in_use and not _is_clutter(path))
+    }
     return sorted(foreign | {path for path, file in wanted.items() if not _is_intact(folder / path, file)})
 
 
@@ -114,6 +155,14 @@ def _is_intact(path: Path, file: File) -> bool:
         return True
     with path.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2].lower()
+
+
+def _is_clutter(path: str) -> bool:
+    return _name(path).startswith(".") or _matches(_name(path), _IGNORED)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -18,6 +18,8 @@ FETCHER_MODULE = "kvscope_runtime.fetch"
 """Keeps the store equal to the fetch plan. With `--once` it fills the store, prunes it and exits."""
 ENGINE_MODULE = "kvscope_runtime.vllm_bridge.launch"
 """Takes vLLM's flags, and adds the model, tokenizer, template, names, address and hooks itself."""
+NEEDS_FLAG = "--needs-kvscope-feature"
+"""Names a feature without which the pod must not start. A runtime from before this flag refuses it too."""
 
 REFUSAL = "kvscope refuses to start: "
 """Opens the line in which the engine's container says why it exits."""

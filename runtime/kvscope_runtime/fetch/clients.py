@@ -1,8 +1,8 @@
 """Picks the reader for a download."""
 
 from kvscope_runtime.contract.artifacts import Download
-from kvscope_runtime.fetch.locations import BucketPrefix, ClaimPath, HubRepo, parse_uri
-from kvscope_runtime.fetch.reader import Reader
+from kvscope_runtime.fetch.locations import BucketPrefix, ClaimPath, HubRepo, parse_folder, parse_uri
+from kvscope_runtime.fetch.reader import FolderReader, Reader
 
 
 def open_reader(download: Download) -> Reader:
@@ -16,7 +16,11 @@ def open_reader(download: Download) -> Reader:
     if isinstance(place, HubRepo):
         from kvscope_runtime.fetch.hub import HubReader
 
-        return HubReader(place, endpoint=endpoint, access=access, timeout=timeout)
+        hub, sub_path = (
+            HubReader(place, endpoint=endpoint, access=access, timeout=timeout),
+            download.artifact.sub_path,
+        )
+        return FolderReader(hub, parse_folder(sub_path)) if sub_path else hub
     if isinstance(place, BucketPrefix):
         from kvscope_runtime.fetch.bucket import BucketReader
 

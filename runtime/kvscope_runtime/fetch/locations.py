@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from kvscope_runtime.contract.files import LEAVES_FOLDER
 from kvscope_runtime.fetch.errors import SourceError
 
 DOCKER_HUB = "registry-1.docker.io"
@@ -70,8 +71,16 @@ def parse_uri(uri: str) -> Location:
             return ClaimPath(match[1], (match[2] or "").strip("/"))
     raise _invalid(
         "the uri is not of the form hf://org/repo[@revision], oci://registry/repository[:tag], "
-        "s3://bucket/prefix or pvc://claim/path, or it has a '..' in it; correct it"
+        "s3://bucket/prefix or pvc://claim/path, or it has a '..' in it; correct it, and give a folder of a "
+        "repository as subPath"
     )
+
+
+def parse_folder(sub_path: str) -> str:
+    """With one slash at its end."""
+    if re.search(LEAVES_FOLDER, sub_path) or not sub_path.isprintable():
+        raise _invalid("subPath must be a folder inside the source, without . or .. in it; correct it")
+    return sub_path.rstrip("/") + "/"
 
 
 def parse_reference(text: str) -> OciReference:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvscope_runtime.fetch.errors import Interrupted, SourceError
 
@@ -30,6 +30,26 @@ class Reader(Protocol):
         """The bytes from `offset` on. They may stop before the file's end."""
 
     def close(self) -> None: ...
+
+
+class _Place(NamedTuple):
+    path: str
+    size: int
+    ref: str
+
+
+class FolderReader:
+    """Reads the files of one folder of a repository, by their names in that folder."""
+
+    def __init__(self, repository: Reader, folder: str) -> None:
+        self._repository = repository
+        self.folder = folder
+
+    def read(self, file: Stored, offset: int) -> Chunks:
+        return self._repository.read(_Place(self.folder + file.path, file.size, file.ref), offset)
+
+    def close(self) -> None:
+        self._repository.close()
 
 
 def read_exactly(reader: Reader, file: Stored, offset: int = 0) -> Chunks:

@@ -98,7 +98,7 @@ def index(*shards):
     ("role", "files", "finding"),
     [
         ("model", {"README.md": b"soon"}, "no config.json"),
-        ("model", {"config.json": b"{}", "pytorch_model.bin": b"pickle"}, "no .safetensors"),
+        ("model", {"config.json": b"{}", "model.gguf": b"GGUF"}, "no .safetensors"),
         ("model", {**MODEL, "model.safetensors": b""}, "empty model.safetensors"),
         ("model", {"config.json": b"{}", "model-00001-of-00002.safetensors": b"x"}, "1 of the 2 shards"),
         ("model", {**MODEL, "model.safetensors.index.json": index("b.safetensors")}, "lacks 'b.safetensors'"),

@@ -9,7 +9,7 @@ import pytest
 
 from kvscope.sources.image import resolve_image
 from tests.support.models import tiny_model
-from tests.support.sources import fails, fetched, resolved
+from tests.support.sources import EXTRAS, NESTED, fails, fetched, resolved
 from tests.support.stores import OciRegistry, web_server
 
 MODEL = tiny_model()
@@ -181,3 +181,10 @@ def test_a_registry_that_names_no_digest_has_its_manifest_hashed(registry):
     manifest = httpx2.get(f"{registry.url}/v2/org/model/manifests/v1").content
     with web_server(lambda _: (200, {}, manifest)) as server:
         assert image(f"{server.host}/engine", plain_http=[server.host]).endswith(f"@{registry.model}")
+
+
+def test_a_folder_of_an_artifact_with_more_than_the_usual_files(registry, tmp_path):
+    registry.push("org/nested:v1", NESTED)
+    uri = f"oci://{registry.host}/org/nested:v1"
+    artifact = resolved(uri, endpoint=registry.url, sub_path="models/small", include=["extra/"])
+    assert fetched(tmp_path, artifact) == MODEL | EXTRAS

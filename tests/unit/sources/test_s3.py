@@ -16,7 +16,7 @@ from kvscope.sources.protocol import SourceRequest
 from kvscope_runtime.contract.artifacts import Access
 from kvscope_runtime.contract.pod import artifact_dir
 from tests.support.models import tiny_model
-from tests.support.sources import fails, fetched, resolved
+from tests.support.sources import EXTRAS, NESTED, fails, fetched, resolved
 from tests.support.stores import S3_KEYS, S3Server, web_server
 from tests.support.waiting import eventually
 
@@ -221,3 +221,9 @@ def test_without_keys_a_job_reads_as_its_pod_and_the_operator_refuses(server, pl
     assert parse_result(subprocess.check_output(command, env=env | S3_KEYS, text=True)).digest == model_digest
     with fails("AccessDenied"):
         parse_result(subprocess.check_output(command, env=env, text=True))
+
+
+def test_a_folder_of_a_prefix_with_more_than_the_usual_files(versioned, tmp_path):
+    versioned.upload(NESTED)
+    artifact = versioned.resolve(sub_path="models/small", include=["extra/"])
+    assert fetched(tmp_path, artifact, secret=S3_KEYS) == MODEL | EXTRAS

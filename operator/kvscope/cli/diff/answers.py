@@ -16,8 +16,9 @@ from kvscope.controllers.settings import Settings
 from kvscope.plan.core.fleet import Fleet
 from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup, Lookup, artifact_of
 from kvscope.plan.core.stored import RollRecord
-from kvscope.plan.core.verdicts import waiting
+from kvscope.plan.core.verdicts import stalled, waiting
 from kvscope.plan.core.world import Defaults, World
+from kvscope.sources.checks import LEFT_OUT
 from kvscope.sources.protocol import SourceError, SourceRequest
 from kvscope.sources.resolve import needs_job
 
@@ -69,6 +70,9 @@ class Answers:
         try:
             return Answer(await self._resolve(lookup))
         except SourceError as error:
+            # Unlike a failure to reach the source, the operator would meet this one too.
+            if error.reason == LEFT_OUT:
+                return Answer(failure=stalled(error.reason, error.message))
             if isinstance(lookup, ContentLookup):
                 return self._without_content(lookup, error.message)
             assert isinstance(lookup, ImageLookup)
@@ -115,7 +119,7 @@ class Answers:
         kind, name, pin = lookup.owner["kind"], lookup.owner["name"], self._pinned(lookup)
         message = f"{kind} {name}: {lookup.source.uri} was not resolved ({cause})"
         caches = (cache for cache in self._worlds.after.caches.values() if cache.status.version)
-        if kind == "Model" and (users := [c.name for c in caches if c.spec.model_ref.name == name]):
+        if kind == "Model" and (users := [c.name for c in caches if name in c.spec.model_names]):
             message += f"; if its content is new, {', '.join(users)} would roll and start cold"
         elif kind == "Adapter" and pin:
             message += "; if its content is new, its callers would start cold"

@@ -70,6 +70,7 @@ class CacheView:
     capacity_tokens: int | None
     endpoint: str | None
     model: SourceView
+    draft: SourceView | None
     adapters: list[SourceView]
     policies: list[PolicyView]
     pods: list[PodView]
@@ -116,7 +117,7 @@ def _add(report: Report, world: World, name: str | None) -> None:
 
 def _members(view: CacheView) -> Iterator[tuple[str, str]]:
     yield "CacheNamespace", view.name
-    yield from ((source.kind, source.name) for source in (view.model, *view.adapters))
+    yield from ((source.kind, source.name) for source in (view.model, view.draft, *view.adapters) if source)
     for policy in view.policies:
         yield "SharingPolicy", policy.name
         yield from (("Tenant", tenant) for scope in policy.scopes for tenant in scope.tenants)
@@ -145,6 +146,7 @@ def _cache(cache: CacheNamespace, world: World) -> CacheView:
         capacity_tokens=status.capacity.tokens if status.capacity else None,
         endpoint=status.endpoint,
         model=_model(model, world),
+        draft=_model(draft, world) if (draft := cache.spec.engine.draft_name) else None,
         adapters=[
             SourceView(
                 "Adapter",

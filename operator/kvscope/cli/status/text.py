@@ -68,6 +68,8 @@ def _tree(cache: CacheView, *, namespaces: bool) -> Branch:
         cache.endpoint,
     )
     model = Branch(_source(cache.model), [Branch(_source(adapter)) for adapter in cache.adapters])
+    if cache.draft:
+        model.children.insert(0, Branch(line(_source(cache.draft), ("  drafts for it", "dim"))))
     policies = [_policy(policy) for policy in cache.policies]
     nobody = Branch(line(MARKS["warning"], "No SharingPolicy names it, so every caller is refused"))
     return Branch(label, [model, *(policies or [nobody]), *_versions(cache)])

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvscope.cli.output import line
 from kvscope.cli.verify import checks
 from kvscope.cli.verify.checks import CheckResult, Verdict
 from kvscope.cli.verify.credentials import Callers
@@ -96,7 +97,7 @@ def as_json(results: Sequence[Result]) -> dict[str, Any]:
 def print_table(results: Sequence[Result]) -> None:
     console = Console()
     for result in results:
-        console.print(Text(f"{result.target}, model {result.model}", style="bold"))
+        console.print(line((f"{result.target}, model {result.model}", "bold")))
         table = Table(box=None, show_header=False)
         for finding in result.findings:
             table.add_row(

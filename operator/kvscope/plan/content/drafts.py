@@ -96,6 +96,7 @@ def _draft(
     model, max_age = version.model, cache.spec.runtime.max_policy_age
     downloads = [_download("model", model, world)]
     downloads += [_download("tokenizer", model.tokenizer, world)] if model.tokenizer else []
+    downloads += [_download("model", version.draft, world)] if version.draft else []
     entries = []
     for adapter in lineup.adapters:
         with world.faults.contain(adapter, "serving it"):
@@ -113,6 +114,7 @@ def _draft(
             model=files_of(model),
             tokenizer=files_of(model.tokenizer) if model.tokenizer else None,
             chat_template=model.chat_template,
+            draft=files_of(version.draft) if version.draft else None,
         ),
         served_names=adapters.served_names(cache, version),
         max_policy_age=seconds(max_age) if max_age else None,

@@ -122,6 +122,7 @@ def _pins(
                 role=role,
                 source=source,
                 access=access_to(source, world),
+                needs_tokenizer=role == "tokenizer" or "tokenizer" not in sources,
                 previous=last if is_pin_of(last, source) else None,
             )
         )
@@ -143,6 +144,7 @@ def pin_of(artifact: Artifact, source: SourceSpec) -> Pin:
         digest=artifact.digest,
         location=Location(
             uri=artifact.uri,
+            sub_path=artifact.sub_path,
             endpoint=artifact.endpoint,
             secret_ref=source.secret_ref,
             cert_secret_ref=source.cert_secret_ref,

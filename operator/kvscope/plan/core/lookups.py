@@ -30,6 +30,7 @@ class ContentLookup(Lookup):
     role: Role
     source: SourceSpec
     access: Access
+    needs_tokenizer: bool = True
     previous: Pin | None = Field(None, exclude=True)
 
 
@@ -69,6 +70,7 @@ def files_of(pin: Pin) -> tuple[File, ...]:
 def artifact_of(pin: Pin) -> Artifact:
     return Artifact(
         uri=pin.location.uri,
+        sub_path=pin.location.sub_path,
         endpoint=pin.location.endpoint,
         revision=pin.revision,
         files=files_of(pin),
@@ -84,4 +86,7 @@ def is_pin_of(pin: Pin | None, source: SourceSpec | None) -> bool:
 
 def source_digest(source: SourceSpec) -> str:
     """Covers what selects content; how it is reached may change under a pin."""
-    return digest_of([source.uri, source.endpoint, source.digest, source.exclude, source.ready_marker])
+    fields = [source.uri, source.endpoint, source.digest, source.exclude, source.ready_marker]
+    # Only if set, so that the pins of earlier releases stay the pins of their sources.
+    later = [source.sub_path, source.include] if source.sub_path or source.include else []
+    return digest_of([*fields, *later])

@@ -22,6 +22,8 @@ class Version(ApiModel):
     identity: dict[str, str]
     model_name: str
     model: ResolvedModel
+    draft: Pin | None = None
+    """The files of the Model that drafts."""
     source_claims: tuple[str, ...] = ()
     """The claims that this version's pods mount to read from."""
 

@@ -2,34 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from kvscope.api.engine import EngineSpec, flag_name, release_of
+from kvscope.api.engine import AUTO_LENGTH, MAX_LENGTH, EngineSpec, flag_name, release_of, tokens_in
+from kvscope.api.model import ResolvedModel
+from kvscope.plan.core.lookups import files_of
+from kvscope.plan.core.stored import Version
 from kvscope.plan.core.verdicts import Blocked, stalled
+from kvscope.plan.rollout import speculation
+from kvscope.plan.rollout.flags import extra_flags, keys_of, value_of
 from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import engine_releases as releases
-from kvscope_runtime.contract import identity
-
-
-class Flag(NamedTuple):
-    name: str
-    words: tuple[str, ...]
-    """The flag, spelled with dashes and without its value, and then its values."""
-
-
-def extra_flags(engine: EngineSpec) -> list[Flag]:
-    """Sorted by name, and pods get them so: reordering or respelling `args` then changes nothing."""
-    flags: list[Flag] = []
-    for arg in engine.args:
-        name = flag_name(arg)
-        if name is not None:
-            head, equals, value = arg.partition("=")
-            spelled = f"--{name}{head[len(name) + 2 :]}"
-            flags.append(Flag(name, (spelled, value) if equals else (spelled,)))
-        elif flags:
-            flags[-1] = Flag(flags[-1].name, (*flags[-1].words, arg))
-    needed = (flag for flag in flags if not options.only_repeats(flag.words[0][2:], flag.words[1:]))
-    return sorted(needed, key=lambda flag: flag.name)
+from kvscope_runtime.contract import features, identity
+from kvscope_runtime.contract.files import holds, part_of
 
 
 def check(engine: EngineSpec) -> None:
@@ -47,6 +31,33 @@ def check(engine: EngineSpec) -> None:
             raise _invalid(f"spec.engine.env: give {variable.name} a literal value in place of valueFrom")
     if (release := release_of(engine.image or "")) and (why := releases.why_unsupported(release)):
         raise _invalid(f"spec.engine.image: vLLM {release} is not supported: {why}; use {releases.SUPPORTED}")
+    if (length := _length(engine)) not in (None, AUTO_LENGTH) and length not in range(1, MAX_LENGTH + 1):
+        raise _invalid(
+            f"spec.engine.maxModelLen: that is {length:,} tokens; give 1 to {MAX_LENGTH:,}, or auto"
+        )
+    for mistake in speculation.mistakes(engine):
+        raise _invalid(mistake)
+
+
+def check_against(engine: EngineSpec, model: ResolvedModel) -> None:
+    if model.chat_template is not None and value_of("chat-template", extra_flags(engine)) is not None:
+        raise _invalid("spec.engine.args: remove --chat-template, or the Model's chatTemplate")
+    if mistake := speculation.missing_draft(engine, files_of(model)):
+        raise _invalid(mistake)
+
+
+def needed_to_start(engine: EngineSpec, version: Version) -> Iterator[str]:
+    """The features without which a runtime would start some other engine than the identity describes."""
+    model, flags = version.model, extra_flags(engine)
+    pinned = [*files_of(model), *(files_of(model.tokenizer) if model.tokenizer else ())]
+    named = [value_of(name, flags) for name in options.PATH_FLAGS]
+    nested = keys_of("structured-outputs-config", flags).get("reasoning_parser_plugin")
+    if version.draft:
+        yield features.DRAFT_MODELS
+    if any(part_of(file.path) is None for file in model.files):
+        yield features.INCLUDED_FILES
+    if value_of("chat-template", flags) or any(holds(pinned, str(name)) for name in (*named, nested) if name):
+        yield features.NAMED_FILES
 
 
 def doubts(engine: EngineSpec) -> Iterator[tuple[tuple[str | int, ...], str]]:
@@ -60,6 +71,11 @@ def doubts(engine: EngineSpec) -> Iterator[tuple[tuple[str | int, ...], str]]:
         if variable.name.startswith("VLLM_") and variable.name not in options.VARIABLES:
             near = options.nearest(variable.name, options.VARIABLES)
             yield ("env", index), f"{variable.name} {unknown}" + (f"; did you mean {near}?" if near else "")
+    if folder := speculation.draft_folder(engine):
+        yield (
+            ("speculative",),
+            f"has no modelRef, so it needs vLLM 0.36 and {folder}/ in the Model's source.include",
+        )
     if (release := release_of(engine.image or "")) and not releases.is_reviewed(release):
         yield (
             ("image",),
@@ -77,7 +93,9 @@ def identity_inputs(engine: EngineSpec, *, image: str) -> dict[str, str]:
         identity.TENSOR_PARALLEL_SIZE: engine.tensor_parallel_size
         if engine.tensor_parallel_size > 1
         else None,
-        identity.MAX_MODEL_LEN: engine.max_model_len,
+        identity.MAX_MODEL_LEN: _length(engine),
+        identity.SPECULATIVE_METHOD: engine.speculative and engine.speculative.method,
+        identity.SPECULATIVE_TOKENS: engine.speculative and engine.speculative.num_tokens,
         identity.MAX_LORA_RANK: engine.max_lora_rank if engine.max_loras else None,
     }
     inputs = {name: str(value) for name, value in settings.items() if value not in (None, "auto")}
@@ -100,7 +118,9 @@ def command_line(engine: EngineSpec) -> list[str]:
         "quantization": engine.quantization,
         "block-size": engine.block_size,
         "tensor-parallel-size": engine.tensor_parallel_size,
-        "max-model-len": engine.max_model_len,
+        "max-model-len": _length(engine),
+        "spec-method": engine.speculative and engine.speculative.method,
+        "spec-tokens": engine.speculative and engine.speculative.num_tokens,
     }
     args = []
     if engine.max_loras:
@@ -112,6 +132,10 @@ def command_line(engine: EngineSpec) -> list[str]:
     for flag in extra_flags(engine):
         args += ["=".join(flag.words)] if len(flag.words) == 2 else flag.words
     return args
+
+
+def _length(engine: EngineSpec) -> int | None:
+    return None if engine.max_model_len is None else tokens_in(engine.max_model_len)
 
 
 def _invalid(message: str) -> Blocked:

@@ -13,7 +13,7 @@ from kvscope.api.engine import Variable
 from kvscope.api.pod_template import VOLUME_PREFIX, Resources
 from kvscope.plan.core.stored import RollRecord
 from kvscope.plan.core.world import Manifest
-from kvscope.plan.rollout.engine import command_line
+from kvscope.plan.rollout.engine import command_line, needed_to_start
 from kvscope_runtime.contract import pod
 from kvscope_runtime.contract.encoding import short
 
@@ -159,6 +159,7 @@ def store_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
 
 def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
     args = [*command_line(record.engine), f"--shutdown-timeout={_drain_seconds(cache)}"]
+    args += [f"{pod.NEEDS_FLAG}={feature}" for feature in needed_to_start(record.engine, record.version)]
     if cache.spec.cache.size_per_device is not None:
         args.append(f"--kv-cache-memory-bytes={int(amount_of(cache.spec.cache.size_per_device))}")
     mounts = [

@@ -8,6 +8,7 @@ from kvscope.api.base import amount_of, seconds
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.engine import EngineSpec
 from kvscope.api.model import ResolvedModel
+from kvscope.api.source import Pin
 from kvscope.plan.core.fleet import RollHistory
 from kvscope.plan.core.lookups import is_pin_of
 from kvscope.plan.core.stored import RollRecord, Version
@@ -15,9 +16,10 @@ from kvscope.plan.core.verdicts import Blocked, listing, stalled, waiting
 from kvscope.plan.core.world import World
 from kvscope.plan.rollout import engine as engines
 from kvscope.plan.rollout import images
+from kvscope.plan.rollout.flags import extra_flags
 from kvscope.plan.rollout.pods import serving_template, variables
 from kvscope_runtime.contract.encoding import digest_of, short
-from kvscope_runtime.contract.identity import changed_inputs
+from kvscope_runtime.contract.identity import DRAFT, changed_inputs
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class _Content:
 
     model_name: str
     model: ResolvedModel
+    draft: Pin | None
     engine: EngineSpec
     image: str | None
     """None leaves it to the default."""
@@ -61,8 +64,9 @@ def _pinned(cache: CacheNamespace, history: RollHistory) -> _Content | None:
         return None
     for record in history.records:
         if record.version.number == number:
+            version = record.version
             return _Content(
-                record.version.model_name, record.version.model, record.engine, record.engine_image
+                version.model_name, version.model, version.draft, record.engine, record.engine_image
             )
     known = listing([str(n) for n in sorted({r.version.number for r in history.records})], most=20)
     message = (
@@ -72,20 +76,27 @@ def _pinned(cache: CacheNamespace, history: RollHistory) -> _Content | None:
 
 
 def _declared(cache: CacheNamespace, world: World, history: RollHistory) -> _Content:
-    engines.check(cache.spec.engine)
-    name = cache.spec.model_ref.name
+    name, engine = cache.spec.model_ref.name, cache.spec.engine
+    engines.check(engine)
     # Asked first, so that it resolves while the Model does.
     image = images.ask_declared(cache, world)
-    return _Content(name, _usable_model(name, world), cache.spec.engine, image.settle(history.records))
+    model, draft = _usable_model(name, world, field="spec.modelRef"), None
+    if engine.draft_name:
+        draft = draft_pin(_usable_model(engine.draft_name, world, field="spec.engine.speculative.modelRef"))
+    engines.check_against(engine, model)
+    return _Content(name, model, draft, engine, image.settle(history.records))
 
 
-def _usable_model(name: str, world: World) -> ResolvedModel:
+def draft_pin(model: Pin) -> Pin:
+    """A draft sees the target's tokens, so its Model's own tokenizer and template play no part."""
+    return Pin(**{name: getattr(model, name) for name in Pin.model_fields})
+
+
+def _usable_model(name: str, world: World, *, field: str) -> ResolvedModel:
     """A stale pin of the same source will do. A pin of the source before an edit would mix two edits."""
     model = world.models.get(name)
     if model is None:
-        raise Blocked(
-            waiting("ModelNotFound", f"Model {name} does not exist; create it, or fix spec.modelRef")
-        )
+        raise Blocked(waiting("ModelNotFound", f"Model {name} does not exist; create it, or fix {field}"))
     pin, spec = model.status.resolved, model.spec
     if pin and (
         spec.suspend
@@ -112,8 +123,8 @@ def _check_pod(cache: CacheNamespace, world: World) -> None:
             raise Blocked(stalled("InvalidSpec", message))
 
 
-def source_claims(model: ResolvedModel) -> set[str]:
-    return {pin.location.claim for pin in (model, model.tokenizer) if pin and pin.location.claim}
+def source_claims(model: ResolvedModel, draft: Pin | None = None) -> set[str]:
+    return {pin.location.claim for pin in (model, model.tokenizer, draft) if pin and pin.location.claim}
 
 
 def _draft(cache: CacheNamespace, content: _Content, world: World, *, past: RollRecord | None) -> RollRecord:
@@ -124,13 +135,13 @@ def _draft(cache: CacheNamespace, content: _Content, world: World, *, past: Roll
     runtime_image = spec.runtime.image or (
         past.runtime_image if past and past.runtime_image_is_default else world.defaults.runtime_image
     )
-    claims = sorted(source_claims(content.model) | set(spec.storage.source_claims))
+    claims = sorted(source_claims(content.model, content.draft) | set(spec.storage.source_claims))
     size = spec.cache.size_per_device
     shape = {
         "engine.image": image,
         "engine.maxLoras": engine.max_loras,
         "engine.maxCpuLoras": engine.max_cpu_loras,
-        "engine.args": engines.extra_flags(engine),
+        "engine.args": extra_flags(engine),
         "engine.env": {variable.name: variable.declared() for variable in engine.env},
         "runtime.image": runtime_image,
         "runtime.resources": spec.runtime.resources and spec.runtime.resources.declared(),
@@ -143,12 +154,14 @@ def _draft(cache: CacheNamespace, content: _Content, world: World, *, past: Roll
         "service.tls": spec.service.tls and spec.service.tls.declared(),
         "rollout.drainTimeout": str(seconds(spec.rollout.drain_timeout)),
     }
+    parts = content.model.parts | ({DRAFT: content.draft.digest} if content.draft else {})
     return RollRecord(
         version=Version(
             number=0,
-            identity=content.model.parts | engines.identity_inputs(engine, image=image),
+            identity=parts | engines.identity_inputs(engine, image=image),
             model_name=content.model_name,
             model=content.model,
+            draft=content.draft,
             source_claims=tuple(claims),
         ),
         engine=engine,
@@ -191,9 +204,15 @@ def _cause(old: RollRecord | None, new: RollRecord) -> str:
         name for name in changed_inputs(old.shape, new.shape) if not any(c.startswith(name) for c in changed)
     ]
     cause = f"{listing(changed, most=12)} changed"
-    if old.version.model.digest != new.version.model.digest:
-        cause += f" ({old.version.model.revision} to {revision})"
-    return cause
+    moves = [
+        f"{label}{was.revision} to {now.revision}"
+        for label, was, now in (
+            ("", old.version.model, new.version.model),
+            ("draft ", old.version.draft, new.version.draft),
+        )
+        if was and now and was.digest != now.digest
+    ]
+    return f"{cause} ({'; '.join(moves)})" if moves else cause
 
 
 def approval_digest(record: RollRecord, adapters: dict[str, str]) -> str:

@@ -36,6 +36,7 @@ def cache_status(serving: Serving, world: World, directory: Directory) -> CacheN
         version=version.number if version else before.version,
         identity=version.digest if version else before.identity,
         model_revision=version.model.revision if version else None,
+        draft_revision=version.draft.revision if version and version.draft else None,
         engine_image=current.engine_image if current else None,
         pending=serving.pending,
         last_roll=current
@@ -81,7 +82,15 @@ def _verdict(serving: Serving, world: World) -> Verdict:
 
 def _runtime_too_old(serving: Serving, world: World) -> Verdict | None:
     needed = (feature for each in serving.issue.bundles.values() for feature in needed_by(each.bundle))
-    return abilities.runtime_too_old(needed, serving.fleet.ready_pods, image=world.defaults.runtime_image)
+    fleet, image = serving.fleet, world.defaults.runtime_image
+    findings = [abilities.runtime_too_old(needed, fleet.ready_pods, image=image)]
+    # Content concerns only the pods of its version, and may be what keeps them from being Ready.
+    for identity, each in serving.issue.bundles.items():
+        content = (each.bundle.version, *(download.artifact for download in each.fetch.downloads))
+        pods = [pod for pod in fleet.pods if pod.identity == identity and not pod.child.terminating]
+        needed = (feature for document in content for feature in needed_by(document))
+        findings.append(abilities.runtime_too_old(needed, pods, image=image))
+    return next(filter(None, findings), None)
 
 
 def _awaiting_approval(serving: Serving) -> Verdict | None:
@@ -129,12 +138,11 @@ def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[
 
 
 def _stale_sources(serving: Serving, world: World) -> Iterator[Caution]:
-    model = world.models.get(serving.cache.spec.model_ref.name)
-    cause = model.status.condition("Ready") if model else None
     if serving.blocked:
         return
-    if model and cause and cause.status == "False":
-        yield Caution("SourceStale", cause.reason, f"Model {model.name}: {cause.message}")
+    for model in filter(None, map(world.models.get, serving.cache.spec.model_names)):
+        if (cause := model.status.condition("Ready")) and cause.status == "False":
+            yield Caution("SourceStale", cause.reason, f"Model {model.name}: {cause.message}")
     try:
         failure = images.ask_declared(serving.cache, world).failure
     except Blocked as blocked:

@@ -5,7 +5,7 @@ import time
 
 from kvscope_runtime.contract.bundle import Bundle, Version
 from kvscope_runtime.contract.files import content_digest, damaged_files
-from kvscope_runtime.contract.identity import content_inputs
+from kvscope_runtime.contract.identity import DRAFT, content_inputs
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.store import StoreView
@@ -29,9 +29,10 @@ def wait_for_content(pod: PodState, store: StoreView, version: Version) -> None:
     inputs = content_inputs(
         model=version.model, tokenizer=version.tokenizer, chat_template=version.chat_template
     )
-    if wrong := [part for part, digest in inputs.items() if version.identity.get(part) != digest]:
+    wanted = {**inputs, DRAFT: None if version.draft is None else content_digest(version.draft)}
+    if wrong := [part for part, digest in wanted.items() if version.identity.get(part) != digest]:
         raise Unfit(f"The bundle's files differ from its identity in: {', '.join(wrong)}.")
-    for role, files in (("model", version.model), ("tokenizer", version.tokenizer)):
+    for role, files in (("model", version.model), ("tokenizer", version.tokenizer), ("draft", version.draft)):
         if files is None:
             continue
         digest = content_digest(files)

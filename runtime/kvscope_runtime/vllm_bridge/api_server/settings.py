@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kvscope_runtime.contract import engine_options as options
-from kvscope_runtime.contract import identity
+from kvscope_runtime.contract import features, identity, speculation
 from kvscope_runtime.contract.bundle import Bundle
 from kvscope_runtime.contract.files import content_digest
-from kvscope_runtime.contract.pod import SERVING_PORT
+from kvscope_runtime.contract.pod import NEEDS_FLAG, SERVING_PORT
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.sync.store import StoreView
-from kvscope_runtime.vllm_bridge.api_server import link
+from kvscope_runtime.vllm_bridge.api_server import link, named_files
 from kvscope_runtime.vllm_bridge.compat import releases, wire
 
 WORKER_EXTENSION = "kvscope_runtime.vllm_bridge.worker.extension.Extension"
@@ -48,6 +48,8 @@ _IDENTITY_FLAGS = {
     identity.MAX_MODEL_LEN: "max_model_len",
     identity.MAX_LORA_RANK: "max_lora_rank",
 }
+# Without `engine.speculative`, these may be among `engine.args`.
+_SPECULATIVE_FLAGS = {identity.SPECULATIVE_METHOD: "spec_method", identity.SPECULATIVE_TOKENS: "spec_tokens"}
 
 
 def prepare_environment(variables: MutableMapping[str, str]) -> None:
@@ -77,6 +79,7 @@ def parse(flags: Sequence[str]) -> Namespace:
 
     if any(flag.partition("=")[0] == "--config" for flag in flags):
         raise Unfit("--config could change the computation unseen. List the flags in engine.args.")
+    flags = _without_needs(flags)
     parser = new_parser()
     parser.error = refuse
     args: Namespace = parser.parse_args(list(flags))
@@ -88,12 +91,35 @@ def parse(flags: Sequence[str]) -> Namespace:
         repeats = options.only_repeats(name, () if value is True else (str(value),))
         if options.flag(name).verdict == "refused" and not repeats:
             raise Unfit(f"--{name} {options.flag(name).reason}. Remove it from engine.args.")
-    _check_isolation(hash_algorithm=args.prefix_caching_hash_algo, speculation=args.speculative_config or {})
+    drafting = _speculative_config(args)
+    if (draft := speculation.unpinned_draft(drafting)) is not None:
+        raise Unfit(f"engine.args names the draft {draft!r}, which is not pinned; {speculation.REMEDY}.")
+    _check_isolation(hash_algorithm=args.prefix_caching_hash_algo, drafting=drafting)
     return args
 
 
+def _without_needs(flags: Sequence[str]) -> list[str]:
+    needs = {flag: flag.partition("=")[2] for flag in flags if flag.startswith(f"{NEEDS_FLAG}=")}
+    if lacking := sorted(set(needs.values()) - set(features.ALL)):
+        raise Unfit(
+            f"This runtime is older than the feature {lacking[0]}. "
+            "Remove runtime.image from the CacheNamespace, or set it to the operator's image."
+        )
+    return [flag for flag in flags if flag not in needs]
+
+
+def _speculative_config(args: Namespace) -> dict[str, Any]:
+    given = args.speculative_config or {}
+    if not isinstance(given, dict):
+        raise Unfit("--speculative-config must be a JSON object. Correct engine.args.")
+    shorthands = {"method": args.spec_method, "model": args.spec_model}
+    config = {key.replace("-", "_"): value for key, value in given.items()}
+    return config | {key: value for key, value in shorthands.items() if value is not None}
+
+
 def check_identity(args: Namespace, inputs: Mapping[str, str]) -> None:
-    for key, name in _IDENTITY_FLAGS.items():
+    declared = {key: name for key, name in _SPECULATIVE_FLAGS.items() if key in inputs}
+    for key, name in (_IDENTITY_FLAGS | declared).items():
         value = getattr(args, name)
         if str(value) != inputs[key] if key in inputs else name in args.kvscope_given:
             raise Unfit(
@@ -107,7 +133,10 @@ def complete(args: Namespace, bundle: Bundle, *, store: StoreView, scratch: Path
     from vllm.logger import configure_logging_from_args
 
     version = bundle.version
+    named_files.locate(args, version, store)
     args.model = str(store.folder(content_digest(version.model)))
+    if version.draft is not None:
+        args.spec_model = str(store.folder(content_digest(version.draft)))
     if version.tokenizer is not None:
         args.tokenizer = str(store.folder(content_digest(version.tokenizer)))
     if version.chat_template is not None:
@@ -145,10 +174,10 @@ def check_engine(config: Any, inputs: Mapping[str, str]) -> None:
     }.items():
         if is_on:
             raise Unfit(f"The engine has {what} on, past the gate. Remove what enables it from `engine`.")
-    speculation = config.speculative_config
+    drafting = config.speculative_config
     _check_isolation(
         hash_algorithm=config.cache_config.prefix_caching_hash_algo,
-        speculation=vars(speculation) if speculation else {},
+        drafting=vars(drafting) if drafting else {},
     )
     # The block size is left out: vLLM rounds it up to suit a hybrid model's state.
     for key, value in {
@@ -157,14 +186,15 @@ def check_engine(config: Any, inputs: Mapping[str, str]) -> None:
         identity.DTYPE: str(config.model_config.dtype).removeprefix("torch."),
     }.items():
         declared = inputs.get(key, str(value))
-        if {"half": "float16", "float": "float32"}.get(declared, declared) != str(value):
+        # A length of -1 leaves it to vLLM.
+        if {"half": "float16", "float": "float32", "-1": str(value)}.get(declared, declared) != str(value):
             raise Unfit(f"The engine runs with {value}, but {key} is {declared}. Set it to {value}.")
 
 
-def _check_isolation(*, hash_algorithm: str | None, speculation: Mapping[str, Any]) -> None:
+def _check_isolation(*, hash_algorithm: str | None, drafting: Mapping[str, Any]) -> None:
     if not (hash_algorithm or "sha256").startswith("sha256"):
         raise Unfit(f"Block hashes by {hash_algorithm} can collide. Remove --prefix-caching-hash-algo.")
-    if speculation.get("method") == "suffix" and speculation.get("suffix_decoding_max_cached_requests") != 0:
+    if drafting.get("method") == "suffix" and drafting.get("suffix_decoding_max_cached_requests") != 0:
         raise Unfit(
             "Suffix decoding drafts from other tenants' responses. "
             "Set suffix_decoding_max_cached_requests to 0 in --speculative-config."

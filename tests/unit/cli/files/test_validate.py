@@ -183,6 +183,20 @@ def test_no_value_in_any_place_is_a_crash(stray):
     assert judged + result["skipped"] == len(documents)
 
 
+NGRAM = {"method": "ngram", "numTokens": 3}
+UNPINNED_DRAFTS = [
+    ['--speculative-config={"method": "eagle3", "model": "org/draft"}'],
+    ["--speculative_config", '{"mod\\u0065l": "/models/draft"}'],
+    ['--speculative-conf={"model": "draft"}'],
+    ["--speculative-config.model", "org/draft"],
+    ["--speculative-config.model+=org/draft"],
+    ["--speculative-config.subfolder=../other"],
+    ["--spec-model=org/draft", "--spec-method=eagle"],
+    ["--spec-mod", "org/draft"],
+    ["--speculative-model=org/draft"],
+]
+
+
 def with_engine(**engine):
     spec = {"modelRef": {"name": "m"}, "engine": engine}
     return json.dumps(resource("CacheNamespace", "chat", **spec))
@@ -195,6 +209,15 @@ def with_engine(**engine):
         ({"args": ["--trust-request-chat-template"]}, "own template or tensors"),
         ({"args": ["--disable-prefix-caching"]}, "set by kvscope"),
         ({"args": ["--disable-lora"]}, "field of its own"),
+        *(({"args": args}, "name that in engine.speculative.modelRef") for args in UNPINNED_DRAFTS),
+        ({"args": ["--seed=1", "-sc", '{"model": "org/draft"}']}, "long form"),
+        ({"speculative": NGRAM, "args": ["--spec-tokens=2"]}, "sets the speculative option num_spec"),
+        ({"speculative": NGRAM | {"method": "draft_model"}}, "needs a draft"),
+        ({"speculative": NGRAM | {"modelRef": {"name": "d"}}}, "uses no draft"),
+        ({"speculative": NGRAM | {"method": "suffix"}}, "other tenants' responses"),
+        ({"maxModelLen": "1.5K"}, "or auto"),
+        ({"maxModelLen": "0k"}, "that is 0 tokens"),
+        ({"maxModelLen": "2G"}, "give 1 to"),
         ({"args": ["--enable-prompt-token-ids"]}, "around the gate"),
         ({"args": ["--enable-prefix-caching", "false"]}, "set by kvscope"),
         ({"image": "vllm/vllm-openai:v0.11.0"}, "does not run on this vLLM release"),
@@ -216,6 +239,22 @@ def test_a_release_that_is_known_to_be_bad_is_refused(monkeypatch):
     ("engine", "warnings"),
     [
         ({"args": ["--enable-prefix-caching", "--no-enforce-eager", "--disable-chunked-prefill"]}, []),
+        ({"args": ['--speculative-config={"model": "ngram", "num_speculative_tokens": 3}']}, []),
+        (
+            {
+                "args": [
+                    "--spec-method=custom_class",
+                    "--spec-model=proposers.Mine",
+                    "--chat-template=a.jinja",
+                ]
+            },
+            [],
+        ),
+        ({"speculative": NGRAM, "args": ["--speculative-config.prompt_lookup_max=4"]}, []),
+        (
+            {"speculative": NGRAM | {"method": "eagle3"}},
+            [("speculative", "eagle3/ in the Model's source.include")],
+        ),
         ({"args": ["--seed=1", "--max_num_sqes", "4"]}, [("args[1]", "did you mean --max-num-seqs?")]),
         ({"env": [{"name": "VLLM_LOGING_LEVEL"}, {"name": "TZ"}]}, [("env[0]", "mean VLLM_LOGGING_LEVEL?")]),
         ({"image": "vllm/vllm-openai:v0.99.0"}, [("image", "will run as EngineUnreviewed")]),

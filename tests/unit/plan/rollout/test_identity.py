@@ -189,3 +189,39 @@ def test_an_edit_of_model_and_engine_is_one_roll_even_if_the_new_source_is_slow(
     assert (status["version"], status["reason"]) == (1, "ModelNotReady")
     served.sources["hf://org/next"] = MODEL | {"model.safetensors": "next"}
     assert served.settle().events[-1].startswith("NewVersion: version 2: engine.dtype, weights changed")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "spellings"),
+    [(32768, [32768, "32768", "32K", "32.768k"]), (10**6, ["1m", "1000k"]), (-1, ["auto", "Auto", -1, "-1"])],
+)
+def test_a_length_is_the_same_however_it_is_written(served, tokens, spellings):
+    for spelling in spellings:
+        engine(maxModelLen=spelling)(served)
+        assert served.settle().status("CacheNamespace", "chat")["version"] == 2
+    assert served.bundles().bundle.version.identity["engine.maxModelLen"] == str(tokens)
+    assert f"--max-model-len={tokens}" in served.template()["spec"]["containers"][0]["args"]
+
+
+def test_a_size_is_the_same_however_it_is_written(served):
+    for size in ("1e9", "1G", 10**9, "+.001T", "1000.M", "10000000000E-1"):
+        cache(cache={"sizePerDevice": size})(served)
+        assert (
+            f"--kv-cache-memory-bytes={10**9}" in served.settle().template()["spec"]["containers"][0]["args"]
+        )
+    assert sum(event.startswith("Restarting") for event in served.events) == 1
+
+
+def test_a_chat_template_is_given_once(served):
+    model(chatTemplate={"configMapKeyRef": {"name": "templates", "key": "chat"}})(served)
+    engine(args=["--chat-template", "chat_template.jinja"])(served)
+    assert (
+        "remove --chat-template, or" in served.settle().status("CacheNamespace", "chat", "Stalled")["message"]
+    )
+
+
+def test_included_files_count_for_their_part(served):
+    served.sources["hf://org/base"] |= {"tensors/a.safetensors": "a", "tokenizer.jsonl": "words"}
+    assert served.settle().status("CacheNamespace", "chat")["version"] == 1
+    model(source={"include": ["tensors", "*.jsonl"]})(served)
+    assert served.settle().events[-1].startswith("NewVersion: version 2: tokenizer, weights changed")
