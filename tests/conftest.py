@@ -22,10 +22,16 @@ settings.load_profile("kvscope")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """`make test` runs two lanes. All that starts vLLM is in one, since an engine's start fills a core."""
+    """`make test` runs two lanes. All that starts vLLM is in one, since an engine's start fills a core.
+
+    The tests inside each vLLM go to whichever lane is free first.
+    """
     for item in items:
         kind = item.path.relative_to(config.rootpath / "tests").parts[0]
-        item.add_marker(pytest.mark.xdist_group("engine" if kind in ("e2e", "engine") else "control"))
+        group = "engine" if kind in ("e2e", "engine") else "control"
+        if item.path.name == "test_inside.py":
+            group = f"inside-{item.callspec.params['vllm']}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

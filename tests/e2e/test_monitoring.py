@@ -29,7 +29,7 @@ def query(site, tmp_path_factory):
 def tenant(site):
     """Has room for two prompts. Its policy also names a Tenant that is missing, which makes a condition."""
     tenants = site.tenants(1)
-    policy = site.admit(tenants, budget={"guaranteed": 256, "limit": 640})
+    policy = site.admit(tenants, budget={"guaranteed": 256, "limit": 640, "maxConcurrent": 1})
     site.kubectl.patch(f"sharingpolicy/{policy}", {"spec": {"tenants": [*tenants, "missing"]}})
     yield tenants[0]
     site.kubectl("delete", f"sharingpolicy/{policy}")
@@ -52,6 +52,8 @@ def test_every_panel_has_data(site, query, tenant):
         for prompt in prompts:
             site.ask(tenant, prompt, max_tokens=1)
             site.ask(tenant, prompt, max_tokens=1)
+        with ThreadPoolExecutor() as threads:  # All but one have to queue.
+            list(threads.map(lambda _: site.ask(tenant, prompts[-1], max_tokens=32), range(3)))
         assert httpx2.get(f"{site.url}/v1/models", trust_env=False).status_code == 401
         found = {name: query(text) for name, text in targets.items()}
         assert [name for name, series in found.items() if not values(series)] == []

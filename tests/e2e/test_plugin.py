@@ -31,7 +31,8 @@ def test_top_shows_reuse_and_occupancy_of_a_key_made_by_the_plugin(site):
         (cache,) = cli.json("top", CACHE)["cacheNamespaces"]
         (usage,) = (each for each in cache["tenants"] if each["tenant"] == tenant)
         assert (usage["requests"], usage["promptTokens"], usage["reusedTokens"]) == (2, 514, 256)
-        assert usage["occupancy"] == {"held": 256, "guaranteed": 512, "limit": 2048, "waitingRequests": 0}
+        idle = {"waitingRequests": 0, "queuedRequests": 0}
+        assert usage["occupancy"] == {"held": 256, "guaranteed": 512, "limit": 2048} | idle
         return True
 
     eventually(shown, timeout=30)

@@ -124,5 +124,6 @@ def test_while_the_operator_is_down_an_edit_is_progressing_and_everything_can_be
         assert health(stage, reference).startswith("Progressing: Waiting")
 
     kubectl("delete", CHAT, "--cascade=foreground", "--timeout=120s")
-    assert kubectl.get(CHILDREN, "-l=kvscope.dev/cache-namespace=chat")["items"] == []
+    # The garbage collector does not wait for a child of which it has yet to hear.
+    eventually(lambda: not kubectl.get(CHILDREN, "-l=kvscope.dev/cache-namespace=chat")["items"])
     kubectl("delete", "namespace", stage.namespace, "--timeout=120s")

@@ -36,8 +36,9 @@ class Release:
     def operating(self, sandbox):
         """Applies its CRDs to a bare sandbox, and runs its operator for the length of the block."""
         load_image(sandbox.state, self.image, python=self.prefix / "bin" / "python")
-        crds = [yaml.safe_load(file.read_text()) for file in (self.source / "crds").glob("*.yaml")]
-        sandbox.kubectl.install_crds(crds)
+        files = (self.source / "crds").glob("*.yaml")
+        found = [each for file in files for each in yaml.safe_load_all(file.read_text())]
+        sandbox.kubectl.install_crds([each for each in found if each["kind"] == "CustomResourceDefinition"])
         address = f"127.0.0.1:{free_port()}"
         with start_operator(sandbox.state, address, image=self.image) as operator:
             operator.wait_until(lambda: answers(f"http://{address}/readyz"))

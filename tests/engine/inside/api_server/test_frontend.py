@@ -197,10 +197,10 @@ async def test_what_a_call_multiplies_is_bounded(app, limit, value, fields):
 
 @in_one_loop
 async def test_an_answer_of_no_set_length_ends_where_its_logprobs_do(app):
-    body = {"prompt": ["a", "b"], "max_tokens": None, "logprobs": 1, "ignore_eos": True}
+    body = {"prompt": ["a", "b"], "max_tokens": 511, "logprobs": 1, "ignore_eos": True}
     core = app.state.engine_client.engine_core
     with mock.patch.object(intake, "MAX_LOGPROBS", 12):
-        await post(app, "a", "/v1/completions", body)
+        await post(app, "a", "/v1/completions", body)  # The pretend model gives no logprobs to answer with.
     assert [request.sampling_params.max_tokens for request in core.requests[-2:]] == [3, 3]
 
 

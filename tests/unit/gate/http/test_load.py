@@ -188,7 +188,7 @@ async def test_a_scopes_heavy_calls_are_prepared_one_at_a_time_beside_anothers(b
 
 @pytest.mark.parametrize("granted", [False, True])
 async def test_a_turn_that_is_given_up_passes_on(granted):
-    turns = shares.Turns()
+    turns = shares.Places()
     await turns.take(shares.PLACES)
     first, second = (asyncio.create_task(turns.take(shares.PLACES)) for _ in range(2))
     await asyncio.sleep(0)
