@@ -33,7 +33,7 @@ PATIENCE = 6.0
 TEXT = sizes.max_text(FLAGS["max-model-len"]) - 1024
 COMPLETE, CHAT, RESPOND = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 HELLO = {"role": "user", "content": "a"}
-LOGPROBS = {"n": 150, "max_tokens": 20, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+LOGPROBS = {"n": 78, "max_tokens": 20, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
 ENDLESS_SCHEMA = {"type": "array", "minItems": 10_000_000}
 LARGE_SCHEMA = {
     "type": "object",
@@ -73,7 +73,7 @@ def cases():
         "Within: 350,000 tokens to /detokenize": Case("/detokenize", {"tokens": [97] * (TEXT // 3)}),
         "Within: 1,000 calls at once": Case("/tokenize", {"messages": [HELLO] * 50}, 1000),
         "Within: 63,000 prompt logprobs": Case(COMPLETE, {"prompt": ["a" * 500] * 6, "prompt_logprobs": 20}),
-        "Within: 63,000 logprobs of a chat": Case(CHAT, {"messages": [HELLO], **LOGPROBS}),
+        "Within: 32,760 logprobs of a chat": Case(CHAT, {"messages": [HELLO], **LOGPROBS}),
         "Within: 1,024 choices": Case(COMPLETE, {"prompt": "a", "n": sizes.MAX_CHOICES}),
         "Within: a batch of 4,096 chats": Case(f"{CHAT}/batch", {"messages": [[HELLO]] * sizes.MAX_WIDTH}),
         "8 MiB to /tokenize": Case("/tokenize", {"prompt": "a" * (8 << 20)}),

@@ -1,11 +1,12 @@
 """Scopes at a full live engine, beside stock vLLM with per-tenant salts.
 
-    python -m tests.benchmarks.fairness [SECONDS]
+    python -m tests.benchmarks.fairness [SECONDS [LOAD ...]]
 
 The tiny model has 32 seats and a pool of 32,768 tokens. Each load runs for SECONDS, in turn on each engine.
 
 - Quiet: one tenant keeps 200 requests open, and another sends a short prompt every 0.2 s.
-- Weights: two tenants keep 64 requests open each, one with long prompts and one with long answers.
+- Weights: two tenants keep 64 requests open each. They send the same, or one has long prompts and the other
+  long answers.
 - Mixed: eight tenants hold 96 conversations of four turns after an opening of their own, which overfills
   both the seats and the pool.
 """
@@ -83,10 +84,20 @@ async def quiet(load, seconds):
 
 
 async def weights(load, seconds):
-    senders = [lambda: load.ask("heavy", text(200), 16), lambda: load.ask("light", text(40), 48)]
-    async with load.keeping(*senders * 64):
-        await asyncio.sleep(seconds)
-    return {"tokens at weight 3, to those at weight 1": load.computed["heavy"] / load.computed["light"]}
+    async def ratio(heavy, light):
+        senders = [
+            lambda: load.ask("heavy", text(heavy[0]), heavy[1]),
+            lambda: load.ask("light", text(light[0]), light[1]),
+        ]
+        async with load.keeping(*senders * 64):
+            await asyncio.sleep(seconds)
+        return load.computed["heavy"] / load.computed["light"]
+
+    prompts, answers = (200, 16), (40, 48)
+    return {
+        "tokens at weight 3 to those at weight 1, alike": await ratio(prompts, prompts),
+        "the same, with the long answers at weight 3": await ratio(answers, prompts),
+    }
 
 
 async def mixed(load, seconds):
@@ -119,6 +130,8 @@ if __name__ == "__main__":
     ):
         print("| | Stock, salted | kvscope | Ratio |\n|---|---:|---:|---:|")
         for scenario, rounds in ((quiet, 1), (weights, 1), (mixed, 3)):
+            if sys.argv[2:] and scenario.__name__ not in sys.argv[2:]:
+                continue
             runs = [
                 [asyncio.run(measure(scenario, each, seconds)) for each in (stock, pod)]
                 for _ in range(rounds)

@@ -24,6 +24,7 @@ from kvscope_runtime.vllm_bridge.compat.patches import Patches
 MAX_TOKENS = 4 << 20
 """Or four times the context, if that is more."""
 MAX_LOGPROBS = 1 << 16
+"""Half as many outside `/v1/completions`, where vLLM makes an object of each."""
 MAX_GRAMMAR = 1 << 20
 MAX_GRAMMARS = 16 << 20
 MAX_CHECK_SECONDS = 30
@@ -110,19 +111,19 @@ def _count_logprobs(call: Call, tally: dict[str, int], params: Any, model: Any, 
     def each(asked: int | None) -> int:
         return 0 if asked is None else params.n * (1 + (asked if asked >= 0 else model.get_vocab_size()))
 
-    context = model.max_model_len
+    context, limit = model.max_model_len, MAX_LOGPROBS // (1 if call.path == "/v1/completions" else 2)
     tally["logprobs"] += tokens * each(params.prompt_logprobs)
     trickles = params.output_kind == RequestOutputKind.DELTA and (params.stream_interval or 1) <= 64
     if not trickles and (per_token := each(params.num_logprobs)):
         if params.max_tokens is None or tokens + params.max_tokens >= context:
             # The caller named no length, and most answers are short.
             prompts_left = 1 + max(call.width - tally["requests"], 0) // params.n
-            room = (MAX_LOGPROBS - tally["logprobs"]) // (per_token * prompts_left)
+            room = (limit - tally["logprobs"]) // (per_token * prompts_left)
             params.max_tokens = max(min(context - tokens, room), params.min_tokens, 1)
         tally["logprobs"] += params.max_tokens * per_token
-    if tally["logprobs"] > MAX_LOGPROBS:
-        remedy = "Ask for fewer for each token, lower `max_tokens`, or split it into several"
-        raise sizes.too_large("logprobs in one answer", MAX_LOGPROBS, remedy)
+    if tally["logprobs"] > limit:
+        remedy = "Stream it, ask for fewer for each token, or lower `max_tokens`"
+        raise sizes.too_large("logprobs in one answer", limit, remedy)
 
 
 def _check_bad_words(params: Any, tokenizer: Any) -> None:
