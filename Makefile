@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-gpu test-floors review-vllm lint generate pins
+.PHONY: install demo test test-quick test-requests test-speculation test-layouts test-gpu test-floors review-vllm lint generate pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -30,6 +30,10 @@ test-requests: install
 # Every speculative method on a live engine; `make test` has only a draft model.
 test-speculation: install
 	KVSCOPE_TEST_SPECULATION=1 $(RUN) pytest tests/engine/gate/test_speculation.py $(ARGS)
+
+# The scheduler's property test over every layout, speculative method and scheduler, on the oldest and newest vLLM.
+test-layouts: install
+	KVSCOPE_FUZZ_MATRIX=1 KVSCOPE_FUZZ_EXAMPLES=120 $(RUN) pytest -n 2 tests/engine/test_inside.py -k scheduler_fuzz $(ARGS)
 
 # The engine's tests against the CUDA build of vLLM that VLLM_PYTHON already has.
 VLLM_PYTHON ?= $(PYTHON)

@@ -1120,8 +1120,13 @@ spec:
                     description: Tokens in a block.
                     type: integer
                   tokens:
-                    description: Tokens in that pool.
+                    description: Tokens that the pool holds, whatever the prompts' lengths. Budgets are parts of
+                      this.
                     type: integer
+                  mostTokens:
+                    type: integer
+                    description: Tokens that it holds of prompts as long as the context, if some layers keep a window
+                      or a state.
                 required:
                 - blocks
                 - blockSize

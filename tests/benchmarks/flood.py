@@ -29,14 +29,14 @@ class Result(NamedTuple):
     failed: int
 
 
-def flood(server, *, waves):
+def flood(server, *, waves, reusable=1024):
     def ask(tenant, prompt, **fields):
         return server.complete(tenant, prompt, cache_salt=tenant, **fields)
 
     def kept(prompts):
-        return sum(cached(ask("quiet", prompt)) for prompt in prompts) / (1024 * len(prompts))
+        return sum(cached(ask("quiet", prompt)) for prompt in prompts) / (reusable * len(prompts))
 
-    prompts = [text(1025) for _ in range(6)]
+    prompts = [text(reusable + 1) for _ in range(6)]
     assert kept(prompts) == 0
     during = []
     with ThreadPoolExecutor(CONCURRENT) as threads:

@@ -20,6 +20,13 @@ from tests.support.rig import Rig, policy, stamp
 
 CONCURRENT, ROUND = 32, 100
 SYSTEM = PublicTokens("system", tuple(range(256)))
+MODELS = {
+    "full": {},
+    "gemma-3": {"layout": ("window",) * 5 + ("full",), "window": 1024, "blocks": 6 * 8192},
+    "gpt-oss": {"layout": ("window", "full"), "window": 128, "blocks": 2 * 8192},
+    "qwen-3.5": {"layout": ("mamba",) * 3 + ("full",), "block_size": 528, "blocks": 4 * 248},
+}
+"""Each pool holds as many tokens."""
 
 
 class TimedRig(Rig):
@@ -33,7 +40,7 @@ class TimedRig(Rig):
         self.untimed += time.thread_time() - start
         return output
 
-    def sample(self, request):
+    def sample(self, request, plan):
         return [] if request.is_prefill_chunk else [7]
 
     def receive(self, batch):
@@ -63,8 +70,9 @@ def traffic(scopes, *, system):
         yield who, tokens
 
 
-def measure(count, arguments):
+def measure(model, count, arguments):
     shape = {"blocks": 8192, "block_size": 16, "max_model_len": 4096, "batch_tokens": 8192}
+    shape |= MODELS[model]
     stock, ours = (TimedRig(stock=stock, asynchronous=not arguments.sync, **shape) for stock in (True, False))
     scopes = [f"tenant/{number}" for number in range(count)]
     budget = Budget(guaranteed=Amount(share=0.5 / count), limit=Amount(share=0.5))
@@ -81,7 +89,8 @@ def measure(count, arguments):
         seconds = {rig: rig.run(prompts, hashing=not arguments.no_hashing) for rig in order}
         rounds.append((seconds[stock], seconds[ours]))
     theirs, own = (statistics.mean(column) for column in zip(*rounds[5:], strict=True))
-    print(f"{count:>6,} scopes: stock {theirs * 1e6:.0f} us, kvscope {own * 1e6:.0f} us: {own / theirs:.3f}x")
+    times = f"stock {theirs * 1e6:.0f} us, kvscope {own * 1e6:.0f} us"
+    print(f"{model}, {count:>6,} scopes: {times}: {own / theirs:.3f}x", flush=True)
 
 
 if __name__ == "__main__":
@@ -89,7 +98,10 @@ if __name__ == "__main__":
     parser.add_argument("--sync", action="store_true", help="the CPU build's scheduler, not the GPU's")
     parser.add_argument("--no-hashing", action="store_true", help="leave out the hashing of prompts")
     parser.add_argument("--public", action="store_true", help="start every prompt with 256 public tokens")
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=["full"], help="whose groups of layers")
+    parser.add_argument("--scopes", nargs="+", type=int, default=[10, 10_000])
     parser.add_argument("--rounds", type=int, default=40)
     parsed = parser.parse_args()
-    for scope_count in (10, 10_000):
-        measure(scope_count, parsed)
+    for name in parsed.model:
+        for scope_count in parsed.scopes:
+            measure(name, scope_count, parsed)

@@ -32,3 +32,40 @@ def _serve(worker, pipe):
 def kv_bytes(pod):
     """The one allocation in which vLLM keeps all layers."""
     return (pod.folder / "tmp" / _PIPE).read_bytes()
+
+
+PLANTING = {"worker-extension-cls": f"{__name__}.Planter"}
+PLANT = "plant"
+
+
+class Planter:
+    """While the file `PLANT` exists, a hit gets the checkpoint of the hit before it, with its own chain."""
+
+    def __setattr__(self, name, value):
+        object.__setattr__(self, name, value)
+        if name != "model_runner" or value is None:
+            return
+        _keep_adapters_off_experts()
+        stock, before = value.execute_model, []
+
+        def execute_model(scheduler_output, *args, **kwargs):
+            for request in scheduler_output.scheduled_new_reqs:
+                whole = request.num_computed_tokens // value.cache_config.block_size
+                # Only a group that keeps checkpoints has the null block at its start.
+                own = [
+                    block for table in request.block_ids if not table[0] for block in table[:whole] if block
+                ]
+                if own and Path(os.environ["TMPDIR"], PLANT).exists():
+                    for view in self.kvscope_zeroer._views:
+                        view[:, own] = view[:, before]
+                before[:] = own or before
+            return stock(scheduler_output, *args, **kwargs)
+
+        value.execute_model = execute_model
+
+
+def _keep_adapters_off_experts():
+    """With adapters on, vLLM runs experts in Triton, which a CPU lacks, even if no adapter may touch them."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 from vllm import SamplingParams
-from vllm.config import CacheConfig, LoRAConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import CacheConfig, LoRAConfig, ModelConfig, SchedulerConfig, SpeculativeConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
@@ -21,7 +21,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -80,24 +80,66 @@ def vllm_config(*, block_size, max_model_len, asynchronous, batch_tokens, max_re
     return config
 
 
-def _group(layout, block_size):
-    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
-    window = {"sliding_window": 2 * block_size}
-    if layout == "mamba":
-        state = {"block_size": block_size, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
-        if NEWER:
-            layer = managers.MambaManager.layer_config(kv.MambaSpec(**state), enable_prefix_caching=True)
-            return kv.KVCacheGroup.from_layers({layout: layer})
-        return kv.KVCacheGroupSpec([layout], kv.MambaSpec(**state, mamba_cache_mode="align"))
+LAYOUTS = {
+    "full": {},
+    "gpt-oss": {"layout": ("window", "full")},
+    "gemma-3": {"layout": ("window", "window", "full")},
+    "gemma-4": {"layout": ("fine-window", "full")},
+    "llama-4": {"layout": ("chunk", "full")},
+    "qwen-3.5": {"layout": ("mamba", "mamba", "full")},
+    "inline-states": {"layout": ("inline-mamba", "full")},
+    "fine-hits": {"layout": ("mamba", "full"), "hash_size": 2},
+    "deepseek-4": {"layout": ("full", "fine-window", "ring")},
+    "every-kind": {"layout": ("mamba", "window", "chunk", "full")},
+    "two-chains": {"layout": ("full", "fine-full")},
+    "windows-only": {"layout": ("window",)},
+    "states-only": {"layout": ("mamba",)},
+    "wide-blocks": {"layout": ("mamba", "window", "full"), "block_size": 14, "window": 12},
+    "dense": {"layout": ("mamba", "window", "full"), "retention": None},
+}
+"""A `fine` group has blocks of half the size. An `inline` state is saved within a step, as on a GPU."""
+METHODS = ("ngram", "draft_model", "eagle", "mtp")
+DRAFTS = 2
+
+
+def _group(name, kind, block_size, *, window, chunk, drafts):
+    size, layers = block_size // (2 if kind.startswith("fine") else 1), kind.rpartition("-")[2]
+    shape = {"block_size": size, "num_kv_heads": 1, "head_size": 8, "dtype": torch.float32}
+    manager, spec, params = {
+        "full": ("FullAttentionManager", "FullAttentionSpec", {}),
+        "window": ("SlidingWindowManager", "SlidingWindowSpec", {"sliding_window": window}),
+        "chunk": (
+            "ChunkedLocalAttentionManager",
+            "ChunkedLocalAttentionSpec",
+            {"attention_chunk_size": chunk},
+        ),
+        "ring": ("CircularBufferManager", "CircularBufferSpec", {}),
+        "mamba": ("MambaManager", "MambaSpec", {"num_speculative_blocks": drafts}),
+    }[layers]
+    if layers == "mamba":
+        shape = {"block_size": size, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
+        params |= {"enable_prefix_caching": True} if NEWER else {"mamba_cache_mode": "align"}
+        if kind.startswith("inline"):
+            params |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
+    if not NEWER:
+        return kv.KVCacheGroupSpec([name], getattr(kv, spec)(**shape, **params))
+    spec = (kv.MambaSpec if layers == "mamba" else kv.AttentionSpec)(**shape)
+    return kv.KVCacheGroup.from_layers({name: getattr(managers, manager).layer_config(spec, **params)})
+
+
+def _speculate(config, method):
+    """vLLM would load a drafter's files to make this, and the scheduler asks only for the method."""
+    config.speculative_config = method and SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=DRAFTS,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+    if method:
+        config.speculative_config.method = method
+        vars(config.speculative_config).pop("speculator_config", None)
     if NEWER:
-        spec = kv.AttentionSpec(**shape)
-        if layout == "full":
-            return kv.KVCacheGroup.from_layers({layout: managers.FullAttentionManager.layer_config(spec)})
-        return kv.KVCacheGroup.from_layers(
-            {layout: managers.SlidingWindowManager.layer_config(spec, **window)}
-        )
-    spec = kv.FullAttentionSpec(**shape) if layout == "full" else kv.SlidingWindowSpec(**shape, **window)
-    return kv.KVCacheGroupSpec([layout], spec)
+        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 
 
 class Rig:
@@ -114,7 +156,13 @@ class Rig:
         stock=False,
         caching=True,
         adapters=False,
+        window=None,
+        chunk=None,
+        hash_size=None,
+        retention=0,
+        method=None,
     ):
+        """`retention` is vLLM's own default, at which it keeps checkpoints only at ends and junctions."""
         config = vllm_config(
             block_size=block_size,
             max_model_len=max_model_len,
@@ -126,18 +174,28 @@ class Rig:
         config.lora_config = LoRAConfig() if adapters else None
         config.cache_config.num_gpu_blocks = blocks + 1
         if not NEWER:
-            config.cache_config.mamba_cache_mode = "align" if "mamba" in layout else "none"
-        groups = [_group(name, block_size) for name in layout]
+            config.cache_config.mamba_cache_mode = "align" if "mamba" in str(layout) else "none"
+        _speculate(config, method)
+        spans = {"window": window or 2 * block_size, "chunk": chunk or 4 * block_size}
+        groups = [
+            _group(str(number), kind, block_size, drafts=DRAFTS * bool(method), **spans)
+            for number, kind in enumerate(layout)
+        ]
+        hash_size = hash_size or block_size // (2 if "fine" in str(layout) else 1)
         self.now = 0.0
         stock_class = AsyncScheduler if asynchronous else Scheduler
         build = stock_class if stock else functools.partial(ScopedScheduler, clock=lambda: self.now)
         self.scheduler = build(
             vllm_config=config,
             kv_cache_config=kv.KVCacheConfig(
-                num_blocks=blocks + 1, kv_cache_tensors=[], kv_cache_groups=groups
+                num_blocks=blocks + 1,
+                kv_cache_tensors=[],
+                kv_cache_groups=groups,
+                prefix_cache_retention_interval=retention,
             ),
             structured_output_manager=StructuredOutputManager(config),
             block_size=block_size,
+            hash_block_size=hash_size,
             **{"collect_stats" if NEWER else "log_stats": True},
         )
         init_none_hash(sha256)
@@ -150,7 +208,11 @@ class Rig:
         self.overflowing = set()
         """The requests whose logits hold a NaN."""
         self.stats = None
-        self._hasher = get_request_block_hasher(block_size, sha256) if caching else None
+        lookahead = [config.num_hash_lookahead_tokens] if NEWER else []
+        self._hasher = get_request_block_hasher(hash_size, sha256, *lookahead) if caching else None
+        self._method = method
+        self._rejected = {}
+        """The drafts that the step in flight turns down, of which the scheduler has yet to hear."""
         self._stock = stock
         self._depth = 2 if asynchronous else 1
         self._in_flight = deque()
@@ -199,8 +261,14 @@ class Rig:
             if len(self._in_flight) < self._depth:
                 return
         if self._in_flight:
-            for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+            plan, result = self._in_flight.popleft()
+            for batch in self.scheduler.update_from_output(plan, result).values():
                 self.receive(batch)
+            if not self._in_flight:
+                self._rejected = {}
+            if self._method and self._depth == 1:
+                drafts = [[1] * DRAFTS for _ in result.req_ids]
+                self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
 
     def drain(self, most_steps=5000):
         for _ in range(most_steps):
@@ -219,15 +287,32 @@ class Rig:
 
     def execute(self, plan):
         ids = list(plan.num_scheduled_tokens)
-        sampled = [self.sample(self.scheduler.requests[request_id]) for request_id in ids]
+        requests = [self.scheduler.requests[request_id] for request_id in ids]
+        sampled = [self.sample(request, plan) for request in requests]
+        if self._method:
+            self._rejected = {
+                (request.request_id, request.num_preemptions): len(drafts) + 1 - len(tokens)
+                for request, tokens in zip(requests, sampled, strict=True)
+                if tokens and (drafts := plan.scheduled_spec_decode_tokens.get(request.request_id))
+            }
         index = {"req_id_to_index": {name: i for i, name in enumerate(ids)}} if _INDEXED else {}
         nans = {each: int(each in self.overflowing) for each in ids} if self.overflowing else None
         return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, num_nans_in_logits=nans, **index)
 
-    def sample(self, request):
-        return (
-            [] if request.is_prefill_chunk else [next_token(sequence(request, request.num_computed_tokens))]
+    def span(self, request, plan):
+        """The positions that a step computes and keeps, and how many of them are accepted drafts."""
+        drafts = len(plan.scheduled_spec_decode_tokens.get(request.request_id, ()))
+        end = request.num_computed_tokens - self._rejected.get(
+            (request.request_id, request.num_preemptions), 0
         )
+        accepted = end % (drafts + 1)
+        return end - plan.num_scheduled_tokens[request.request_id], end - drafts + accepted, accepted
+
+    def sample(self, request, plan):
+        if request.is_prefill_chunk:
+            return []
+        _, end, accepted = self.span(request, plan)
+        return sequence(request, end + 1)[end - accepted :]
 
     def receive(self, batch):
         self.stats = batch.scheduler_stats or self.stats

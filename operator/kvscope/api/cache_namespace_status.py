@@ -24,7 +24,9 @@ class Capacity(ApiModel):
     block_size: int
     """Tokens in a block."""
     tokens: int
-    """Tokens in that pool."""
+    """Tokens that the pool holds, whatever the prompts' lengths. Budgets are parts of this."""
+    most_tokens: int | None = None
+    """Tokens that it holds of prompts as long as the context, if some layers keep a window or a state."""
 
 
 class CacheNamespaceStatus(Status):

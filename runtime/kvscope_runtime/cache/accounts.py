@@ -2,15 +2,18 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvscope_runtime.cache.history import Trail
+from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.ranking import RunQueues
 from kvscope_runtime.contract.bundle import Amount, Budget
-from kvscope_runtime.contract.engine import QueueCause, Stamp
+from kvscope_runtime.contract.engine import EvictionCause, QueueCause, Stamp
 
 UNLIMITED = 1 << 62
+GUESSES = 8
+"""How many new openings in a row get checkpoints on a guess, while none has been used a second time."""
 
 
 class Owner(NamedTuple):
@@ -37,6 +40,7 @@ class Account:
         "breached",
         "generation",
         "guaranteed",
+        "guesses",
         "held_back",
         "idle",
         "limit",
@@ -76,6 +80,7 @@ class Account:
         self.running = 0
         self.idle = 0
         self.breached = 0
+        self.guesses = GUESSES
         self.runs: RunQueues[Run] | None = None
         """Its idle blocks. Only an account with a budget needs them apart from everyone's."""
         self.spared: set[Run] = set()
@@ -102,17 +107,38 @@ class Account:
 class Run:
     """The part of one prompt that went idle together and has one kind (see `history`)."""
 
-    __slots__ = ("account", "below", "blocks", "kind", "owner", "serial", "since", "trail")
+    __slots__ = (
+        "__weakref__",
+        "account",
+        "below",
+        "blocks",
+        "kind",
+        "owner",
+        "serial",
+        "since",
+        "trail",
+        "whole",
+    )
 
     def __init__(
-        self, blocks: list[int], *, account: Account, owner: Owner, trail: Trail, serial: int, since: int
+        self,
+        blocks: list[int],
+        visit: "Visit",
+        *,
+        trail: "Trail | Visit | None",
+        kind: int,
+        serial: int,
+        since: int,
     ) -> None:
         self.blocks = dict.fromkeys(blocks)
         """In the prompt's order, and evicted from the end: a block is useless without its parent."""
-        self.account = account
-        self.owner = owner
+        self.whole = False
+        """Whether it is evicted all at once, as a chain that ends in a checkpoint is."""
+        self.account = visit.account
+        self.owner = visit.owner
         self.trail = trail
-        self.kind = trail.kind
+        """Told why the run loses a block. Until a request ends, its visit stands in."""
+        self.kind = kind
         self.serial = serial
         self.since = since
         self.below: Run | None = None
@@ -130,15 +156,21 @@ class Visit:
 
     __slots__ = (
         "account",
+        "cause",
+        "guessed",
         "held_for",
         "held_since",
+        "hit_reach",
         "keeps",
+        "known_tokens",
         "new_blocks",
         "owner",
+        "parked",
         "prompt_tokens",
         "public_blocks",
         "stamp",
         "started",
+        "stops",
         "ticket",
         "waited",
         "width",
@@ -167,16 +199,24 @@ class Visit:
         self.held_since: float | None = None
         self.held_for: QueueCause = "limit"
         self.waited = 0.0
+        # The rest is for `checkpoints`.
+        self.stops: Sequence[int] = ()
+        self.hit_reach = self.known_tokens = 0
+        self.guessed = 0
+        """What its start adds to its account's `guesses`."""
+        self.parked: Run | None = None
+        self.cause: EvictionCause | None = None
+        """Why it lost a parked block."""
 
 
-def set_budgets(budgets: Mapping[Account, Budget], *, blocks: int, pinned: int, block_size: int) -> float:
+def set_budgets(budgets: Mapping[Account, Budget], *, blocks: int, pinned: int, layout: Layout) -> float:
     """Turns budgets into blocks, and returns the factor by which guarantees had to shrink to fit."""
 
     def in_blocks(amount: Amount | None, default: int) -> int:
         if amount is None:
             return default
         if amount.tokens is not None:
-            return -(-amount.tokens // block_size)
+            return -(-amount.tokens // layout.block_size) * layout.width
         # Rounded down, so that shares that add up to 100% fit. The margin undoes 0.29 * 100 < 29.
         return math.floor((amount.share or 0.0) * blocks + 1e-6)
 

@@ -34,8 +34,10 @@ class Queues(Protocol):
 
 
 class Admission:
-    def __init__(self, engine: Queues, *, clock: Callable[[], float], steps_per_block: int) -> None:
-        """A request that generates needs at least `steps_per_block` steps to fill a block."""
+    def __init__(
+        self, engine: Queues, *, clock: Callable[[], float], steps_per_block: int, width: int = 1
+    ) -> None:
+        """A request that generates takes at most `width` blocks in `steps_per_block` steps."""
         self.watched: dict[Account, int] = {}
         """Accounts that could exceed their budget, with the step at which each is due for review."""
         self.crowded: set[Account] = set()
@@ -46,6 +48,7 @@ class Admission:
         self._engine = engine
         self._clock = clock
         self._steps_per_block = steps_per_block
+        self._width = width
         self._step = 0
         self._refused: OrderedDict[int, QueueRefusal] = OrderedDict()
         """By ticket, for the requests of a call that are still on their way here."""
@@ -130,7 +133,8 @@ class Admission:
         elif len(account.active) <= 1 or account.worst_case <= account.limit:
             del self.watched[account]
         else:
-            self.watched[account] = self._step + (room // len(account.active) - 1) * self._steps_per_block
+            rounds = room // (len(account.active) * self._width) - 1
+            self.watched[account] = self._step + rounds * self._steps_per_block
 
     def _room(self, account: Account) -> int:
         if account.limit == UNLIMITED:
@@ -143,7 +147,7 @@ class Admission:
             if account.limit != UNLIMITED:
                 room -= self._engine.growth(visit)
             # A spare block for each request saves suspending one a few tokens later.
-            if account.active and room < len(account.active) and not self._surely_fits(visit):
+            if account.active and room < len(account.active) * self._width and not self._surely_fits(visit):
                 break
             self._take_out(visit)
             self._start(visit)

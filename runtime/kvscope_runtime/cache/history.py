@@ -14,6 +14,7 @@ Both scales are logarithmic. Which kinds are worth keeping is learnt and not ass
 from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from kvscope_runtime.cache.forecast import Forecast
 from kvscope_runtime.cache.memory import Entry, Memory
@@ -27,10 +28,12 @@ TRAIL_COST = 48
 """A trail's own size, in the 8-byte words that the capacity counts."""
 LONGEST_PATH = 32
 """A prompt that crosses more trails than this has them joined, which bounds the work per request."""
+HEADER = 256
+"""Prompts that share fewer tokens than this have a template's words in common, and not an opening."""
 
 
 class Trail(Entry):
-    __slots__ = ("cause", "key", "kind", "marks", "prompt_end", "shared", "slot", "start", "uses")
+    __slots__ = ("cause", "key", "kind", "marks", "prompt_end", "shared", "slot", "start", "stops", "uses")
 
     def __init__(self, scope: str, marks: "array[int]", *, start: int) -> None:
         self.scope = scope
@@ -40,6 +43,8 @@ class Trail(Entry):
         """The position of its first block in a prompt."""
         self.prompt_end = 0
         """Where the last prompt ended and its output began, which the next turn may not repeat."""
+        self.stops = 0
+        """Bit i is set if a hit could end after i + 1 blocks of the prompt: all, under full attention."""
         self.uses = 0
         self.shared = False
         self.kind = 0
@@ -50,27 +55,58 @@ class Trail(Entry):
         self.key = 0
 
 
+class Foresight(NamedTuple):
+    known: int
+    """How many of the prompt's blocks the scope has had."""
+    forks: list[int]
+    """The first and the last of the places, in blocks, at which the scope's prompts part from it."""
+    is_opening: bool
+    """It starts in a way that is new to the scope."""
+    ends_an_opening: bool
+    """It is the first to part from a prompt that did."""
+
+
 class History:
     def __init__(self, *, blocks: int, block_size: int) -> None:
         self.forecast = Forecast(KINDS)
         self.memory: Memory[Trail] = Memory(min(max(64 * blocks, 1 << 19), 1 << 22), self._stop_watching)
         self._block_size = block_size
 
-    def recall(self, scope: str, hashes: Sequence[Hashable], *, matched: int) -> tuple[int, EvictionCause]:
-        """Notes that a prompt was asked for. Returns how many of its blocks the scope has had cached, and why
-        the first one after `matched` would be gone.
+    def foresee(self, scope: str, hashes: Sequence[Hashable], *, public: int) -> Foresight:
+        """Changes nothing. The prompt's first `public` blocks need no checkpoint of the scope's."""
+        header = public + -(-HEADER // self._block_size)
+        at, forks, parts, is_first = 0, [], True, False
+        while at < len(hashes) and (trail := self.memory.get(hash((scope, hash(hashes[at]))))) is not None:
+            length = _common_length(trail.marks, hashes, at)
+            at += length
+            parts = trail.shared or (length < len(trail.marks) and at < trail.prompt_end)
+            if parts and at > public:
+                forks.append(at)
+                is_first = not trail.shared and trail.start < header
+            if length < len(trail.marks):
+                break
+        return Foresight(at, forks[:1] + forks[-1:] * parts, parts and at < header, is_first)
+
+    def recall(
+        self, scope: str, hashes: Sequence[Hashable], *, matched: int
+    ) -> tuple[int, int, EvictionCause]:
+        """Notes that a prompt was asked for. Returns how many of its blocks the scope has had cached, the
+        `stops` among them, and why the first one after `matched` would be gone.
         """
         self.forecast.tick()
-        known = 0
+        known = stops = 0
         cause: EvictionCause = "pressure"
         for trail in self._follow(scope, hashes, hit=True):
             trail.uses += 1
             if known <= matched:
                 cause = trail.cause
             known += len(trail.marks)
-        return known, cause
+            stops |= trail.stops
+        return known, stops, cause
 
-    def record(self, scope: str, hashes: Sequence[Hashable], *, prompt_blocks: int, new: int) -> list[Trail]:
+    def record(
+        self, scope: str, hashes: Sequence[Hashable], *, prompt_blocks: int, new: int, stops: int = -1
+    ) -> list[Trail]:
         """Notes that these blocks are cached, `new` of them for the first time. Returns their trails."""
         path = self._follow(scope, hashes, hit=False)
         if len(path) > LONGEST_PATH:
@@ -92,6 +128,7 @@ class History:
             size = min((new * self._block_size >> 9).bit_length() // 2, SIZE_CLASSES - 1)
             end.kind = USE_CLASSES * size + min(end.uses.bit_length(), USE_CLASSES - 1)
         for trail in reversed(path):
+            trail.stops |= stops if stops < 0 else stops & (1 << trail.start + len(trail.marks)) - 1
             trail.slot = self.forecast.watch(trail.kind, len(trail.marks))
             self.memory.refresh(trail.key)
         self.memory.trim()
@@ -120,6 +157,7 @@ class History:
         first = Trail(rest.scope, rest.marks[:length], start=rest.start)
         rest.marks, rest.start = rest.marks[length:], rest.start + length
         first.shared = rest.shared or rest.start < rest.prompt_end
+        first.stops = rest.stops & (1 << rest.start) - 1
         first.uses, first.cause, first.prompt_end = rest.uses, rest.cause, rest.prompt_end
         self._file(rest)
         return self._file(first)
@@ -128,6 +166,7 @@ class History:
         first = self.memory.remove(trails[0].key)
         for trail in trails[1:]:
             first.marks += self.memory.remove(trail.key).marks
+            first.stops |= trail.stops
         first.marks.extend(map(hash, more))
         return self._file(first)
 

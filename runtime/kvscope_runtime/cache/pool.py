@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from kvscope_runtime.cache.accounts import UNLIMITED, Account, Owner, Run, Visit
 from kvscope_runtime.cache.forecast import Forecast
 from kvscope_runtime.cache.history import Trail
-from kvscope_runtime.cache.ranking import RunQueues
+from kvscope_runtime.cache.ranking import NEEDLESS, PARKED, RunQueues
 from kvscope_runtime.contract.engine import EvictionCause
 
 
@@ -73,32 +73,69 @@ class Pool:
 
     def keep(self, visit: Visit, blocks: list[int], *, start: int, trails: list[Trail]) -> None:
         """Running blocks go idle. They are in the prompt's order from position `start`, along `trails`."""
-        account, run_of, below = visit.account, self._run_of, None
-        account.running -= len(blocks)
-        account.idle += len(blocks)
-        end = len(blocks)
+        below, end = None, len(blocks)
         for trail in reversed(trails):
             begin = max(trail.start - start, 0)
-            if begin >= end:
-                continue
-            self._serial += 1
-            run = Run(
-                blocks[begin:end],
-                account=account,
-                owner=visit.owner,
-                trail=trail,
-                serial=self._serial,
-                since=self._forecast.now,
-            )
-            for block in run.blocks:
-                run_of[block] = run
-            run.below, below, end = below, run, begin
-            self._exposed.add(run)
-            if account.runs is not None:
-                account.runs.add(run)
+            if begin < end:
+                below = self.open_run(visit, blocks[begin:end], trail=trail, kind=trail.kind, below=below)
+                end = begin
+        self.settle(visit.account)
+
+    def open_run(
+        self,
+        visit: Visit,
+        blocks: list[int],
+        *,
+        trail: Trail | Visit | None,
+        kind: int,
+        whole: bool = False,
+        below: Run | None = None,
+    ) -> Run:
+        """Running blocks go idle as one run. Call `settle` after the last."""
+        self._serial += 1
+        run = Run(blocks, visit, trail=trail, kind=kind, serial=self._serial, since=self._forecast.now)
+        run.whole, run.below = whole, below
+        self._add_to(run, blocks)
+        self._list(run)
+        return run
+
+    def settle(self, account: Account) -> None:
         self._protect(account)
         if account.excess > 0:
             self._empty_out(self._evict_excess(account, account.idle))
+
+    def park(self, visit: Visit, blocks: list[int]) -> None:
+        """They go idle, so that they never hold up a request, but every other idle block goes first."""
+        if visit.parked is not None and visit.parked.blocks:
+            visit.parked.blocks.update(dict.fromkeys(blocks))
+            self._add_to(visit.parked, blocks)
+        else:
+            visit.parked = self.open_run(visit, blocks, trail=visit, kind=PARKED)
+        self.settle(visit.account)
+
+    def unpark(self, visit: Visit) -> list[int]:
+        """Those that are left count as running again."""
+        blocks, visit.parked = list(visit.parked.blocks) if visit.parked else [], None
+        self.claim(blocks)
+        return blocks
+
+    def discard(self, account: Account, blocks: list[int]) -> None:
+        """Running blocks that are cached, and of no use."""
+        if blocks:
+            self._forget(blocks)
+            self.give_back(account, blocks)
+
+    def evict(self, account: Account, blocks: list[int]) -> None:
+        """Empties those of the account's blocks that are idle."""
+        idle = [block for block in blocks if (run := self._run_of[block]) and block in run.blocks]
+        self.claim(idle)
+        self.discard(account, idle)
+
+    def demote(self, run: Run) -> None:
+        if run.blocks:
+            self._close(run)
+            run.kind = NEEDLESS
+            self._list(run)
 
     def purge(self, retired: Callable[[Owner], bool]) -> None:
         for run in self.runs():
@@ -115,9 +152,7 @@ class Pool:
             account.spared.clear()
             self._protect(account)
         for run in runs:
-            self._exposed.add(run)
-            if run.account.runs is not None:
-                run.account.runs.add(run)
+            self._list(run)
         for run in runs:
             if run.account.excess > 0:
                 self._empty_out(self._evict_excess(run.account, run.account.idle))
@@ -129,6 +164,18 @@ class Pool:
         """How many idle blocks must stay if `taker` gets so many, of which `hits` are its own idle ones."""
         own = max(min(taker.idle - hits, taker.guaranteed - taker.running - blocks), 0)
         return self.protected - taker.protected + own
+
+    def _add_to(self, run: Run, blocks: list[int]) -> None:
+        run.account.running -= len(blocks)
+        run.account.idle += len(blocks)
+        run_of = self._run_of
+        for block in blocks:
+            run_of[block] = run
+
+    def _list(self, run: Run) -> None:
+        self._exposed.add(run)
+        if run.account.runs is not None:
+            run.account.runs.add(run)
 
     def _protect(self, account: Account) -> None:
         if account.guaranteed or account.protected:
@@ -157,8 +204,9 @@ class Pool:
             self._spare(run)
         # Only guaranteed blocks are left, and one request must always run. The taker pays before others do.
         run = taker.runs.victim(self._advice) if taker.runs else next(iter(self._spared))
+        idle = run.account.idle
         taken = self._evict(run, wanted, "breach")
-        run.account.breached += len(taken)
+        run.account.breached += idle - run.account.idle
         return taken
 
     def _spare(self, run: Run) -> None:
@@ -170,7 +218,7 @@ class Pool:
         """Takes up to `most` blocks from the end of the run's prompt."""
         run = run.last_part()
         blocks = run.blocks
-        if most >= len(blocks):
+        if most >= len(blocks) or run.whole:
             taken = list(reversed(blocks))
             blocks.clear()
             self._close(run)
@@ -178,8 +226,11 @@ class Pool:
             taken = [blocks.popitem()[0] for _ in range(most)]
         run.account.idle -= len(taken)
         self._protect(run.account)
-        run.trail.cause = cause
-        return taken
+        if run.trail is not None:
+            run.trail.cause = cause
+        if len(taken) > most:
+            self._empty_out(taken[most:])
+        return taken[:most]
 
     def _close(self, run: Run) -> None:
         self._exposed.discard(run)

@@ -10,6 +10,9 @@ from typing import Generic, Protocol, TypeVar
 
 from kvscope_runtime.cache.forecast import AGES, Forecast
 
+NEEDLESS, PARKED = -1, -2
+"""The kinds that are not ranked. The first goes before any other, and the second after all."""
+
 _SERIAL = attrgetter("serial")
 
 
@@ -39,6 +42,8 @@ class RunQueues(Generic[R]):
         if queue is None:
             queue = self._queues[run.kind] = OrderedDict()
         queue[run] = None
+        if self._chosen is not None and (run.kind == NEEDLESS or self._chosen.kind == PARKED):
+            self._chosen = None
 
     def discard(self, run: R) -> None:
         if run is self._chosen:
@@ -63,14 +68,17 @@ class RunQueues(Generic[R]):
 
         Worth rises and then falls with age, so a kind's least valuable run is its oldest or its newest.
         """
-        heads = [next(iter(queue)) for queue in self._queues.values()]
+        ranked = [queue for kind, queue in self._queues.items() if kind >= 0]
+        if NEEDLESS in self._queues or not ranked:
+            return next(iter(self._queues.get(NEEDLESS) or self._queues[PARKED]))
+        heads = [next(iter(queue)) for queue in ranked]
         victim = min(heads, key=_SERIAL)
         if forecast is None:
             return victim
         now, at_most = forecast.now, forecast.at_most
         worth = forecast.at_least[victim.kind][bisect_right(AGES, now - victim.since) - 1]
         if worth:
-            for run in heads + [next(reversed(queue)) for queue in self._queues.values()]:
+            for run in heads + [next(reversed(queue)) for queue in ranked]:
                 bound = at_most[run.kind][bisect_right(AGES, now - run.since) - 1]
                 if bound < worth:
                     victim, worth = run, bound

@@ -44,12 +44,14 @@ class Sightings:
         return changed
 
 
-def reason_for(*, matchable: int, matched: int, public: int, known: int, changed: Reason | None) -> Reason:
-    """All in blocks; `known` is how many of the prompt's the scope has had cached."""
+def reason_for(
+    *, matchable: int, matched: int, public: int, known: int, had: int, changed: Reason | None
+) -> Reason:
+    """All in blocks. The scope has had `known` of the prompt's cached, and a hit on `had` of them."""
     if matched >= matchable:
         return "complete"
     if changed is not None:
         return changed
-    if known > matched:
+    if had > matched:
         return "evicted"
     return "diverged" if known or matched > public else "cold"

@@ -3,7 +3,7 @@
     owns      on the blocks that a lookup found
     explain   when it first runs
     take      for new blocks, and `pool.claim` for idle ones that it hit
-    release   when it lets go of its blocks
+    release   when it lets go of its blocks; `checkpoints` has its own for any layout but plain full attention
 
 The engine keeps the table from hashes to blocks, and the reference counts.
 """
@@ -11,8 +11,9 @@ The engine keeps the table from hashes to blocks, and the reference counts.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvscope_runtime.cache.accounts import PUBLIC, UNLIMITED, Account, Owner, Visit, set_budgets
+from kvscope_runtime.cache.accounts import GUESSES, PUBLIC, UNLIMITED, Account, Owner, Visit, set_budgets
 from kvscope_runtime.cache.history import History, Trail
+from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.pool import Pool
 from kvscope_runtime.cache.public import Node, PublicPrefixes
 from kvscope_runtime.cache.reasons import Sightings, reason_for
@@ -47,23 +48,26 @@ class ScopedCache:
         self,
         blocks: range,
         *,
-        block_size: int,
+        layout: Layout,
         forget: Callable[[list[int]], None],
         longest_request: int = 0,
         disabled: Mapping[str, str] | None = None,
     ) -> None:
-        """`forget` drops the hashes of blocks. `longest_request`, in blocks, is never pinned away."""
+        """`forget` drops the hashes of blocks. Room for `longest_request` tokens is never pinned away."""
         self.blocks = len(blocks)
-        self.block_size = block_size
+        self.layout = layout
+        self.block_size = block_size = layout.block_size
         self.disabled = dict(disabled or {})
         self.accounts: dict[str, Account] = {}
         self.owners: list[Owner | None] = [None] * blocks.stop
         self.history = History(blocks=self.blocks, block_size=block_size)
         self.pool = Pool(blocks, forecast=self.history.forecast, forget=forget)
-        self.public = PublicPrefixes(block_size)
+        self.public = PublicPrefixes(layout)
         self.owner_mismatches = 0
         self._forget = forget
         self._longest_request = longest_request
+        longest_kept = sum(map(len, layout.to_keep([longest_request]))) or 1
+        self._most_tokens = self.blocks * longest_request // longest_kept if layout.has_checkpoints else 0
         self._sightings = Sightings(blocks=self.blocks, block_size=block_size)
         self.policy = CachePolicy(scopes={})
         self._guarantee_scale = 1.0
@@ -72,7 +76,9 @@ class ScopedCache:
         """Purges what the policy no longer lists and applies the rest. Returns the public blocks to unpin."""
         self.policy = policy
         self.pool.purge(self.is_retired)
-        room = min(int(policy.public_share * self.blocks), self.blocks - self._longest_request)
+        room = min(
+            int(policy.public_share * self.blocks), self.blocks - self.layout.to_run(self._longest_request)
+        )
         unpin = self.public.configure(() if PUBLIC_PREFIXES in self.disabled else policy.public, room=room)
         self._update_accounts()
         adaptive = policy.eviction == "Adaptive" and ADAPTIVE_EVICTION not in self.disabled
@@ -89,14 +95,21 @@ class ScopedCache:
             account = self.accounts[scope] = Account()
         return account
 
-    def owns(self, visit: Visit, blocks: list[int], public: Sequence[Node]) -> bool:
-        """Whether a hit is the pinned blocks that the prompt starts with, and then the caller's own."""
-        if public:
-            if any(block != node.block for block, node in zip(blocks, public, strict=False)):
-                return False
-            blocks = blocks[len(public) :]
+    def owns(self, visit: Visit, hit: Sequence[list[int]], public: Sequence[Node]) -> bool:
+        """Whether a hit is the pinned blocks that the prompt starts with, and then the caller's own.
+
+        `hit` has a table for each group, with block 0 where the group needs none.
+        """
         owners = self.owners
-        return [owners[block] for block in blocks].count(visit.owner) == len(blocks)
+        for number, (group, blocks) in enumerate(zip(self.layout.groups, hit, strict=True)):
+            edge = len(public) * (per := self.block_size // group.block_size)
+            for index, block in enumerate(blocks[:edge]):
+                if block and public[index // per].slots.get((number, index)) != block:
+                    return False
+            found = [owners[block] for block in blocks[edge:] if block]
+            if found.count(visit.owner) != len(found):
+                return False
+        return True
 
     def explain(
         self,
@@ -106,27 +119,30 @@ class ScopedCache:
         hashes: Sequence[Hashable],
         matched_tokens: int,
         reads: bool = True,
-        recomputed: int = 0,
     ) -> Finding:
-        """`reads` is whether it was looked up, and `recomputed` how many blocks the engine cuts off a hit."""
+        """`reads` is whether it was looked up."""
         stamp, size, prompt_tokens = visit.stamp, self.block_size, visit.prompt_tokens
-        matched = matched_tokens // size
+        matched, recomputed = matched_tokens // size, self.layout.recomputed // size
         # The last token is always computed, since it gives the first output.
         matchable = min((prompt_tokens - 1) // size, len(hashes)) - recomputed
         public = min(visit.public_blocks, matched)
         if stamp.bypass or stamp.warms or not reads:
             return Finding(prompt_tokens, matched_tokens, public * size, "bypassed")
-        known, cause = self.history.recall(stamp.scope, hashes, matched=matched)
+        known, stops, cause = self.history.recall(stamp.scope, hashes, matched=matched)
         visit.new_blocks = len(hashes) - known
+        visit.account.guesses = min(visit.account.guesses + visit.guessed, GUESSES)
+        had = (stops & (1 << min(known, matchable + recomputed)) - 1).bit_length() - recomputed
         known = max(known - recomputed, 0)
         changed = self._sightings.note(stamp, tokens, matched) if matched < matchable else None
         if matched > public:
             self._sightings.note(stamp, tokens, public)
-        reason = reason_for(matchable=matchable, matched=matched, public=public, known=known, changed=changed)
+        reason = reason_for(
+            matchable=matchable, matched=matched, public=public, known=known, had=had, changed=changed
+        )
         if reason == "evicted":
-            lost = (min(known, matchable) - matched) * size
+            lost = (had - matched) * size
             return Finding(prompt_tokens, matched_tokens, public * size, reason, None, cause, lost)
-        diverged_at = matched if reason == "diverged" else None
+        diverged_at = max(matched, min(known, matchable)) if reason == "diverged" else None
         return Finding(prompt_tokens, matched_tokens, public * size, reason, diverged_at)
 
     def take(self, visit: Visit, count: int) -> list[int]:
@@ -147,33 +163,23 @@ class ScopedCache:
         # A prompt that ends with a public block recomputes that block. Its copy is of no use to anyone.
         useless = max(visit.public_blocks - (len(hashes) - len(idle)), 0) if visit.keeps else len(idle)
         if useless:
-            self._forget(idle[:useless])
-            self.pool.give_back(visit.account, idle[:useless])
+            self.pool.discard(visit.account, idle[:useless])
             idle = idle[useless:]
         if visit.keeps and hashes:
             self.pool.keep(visit, idle, start=len(hashes) - len(idle), trails=self.remember(visit, hashes))
 
-    def remember(self, visit: Visit, hashes: Sequence[Hashable]) -> list[Trail]:
+    def remember(self, visit: Visit, hashes: Sequence[Hashable], *, stops: int = -1) -> list[Trail]:
         prompt_blocks = visit.prompt_tokens // self.block_size
         return self.history.record(
-            visit.stamp.scope, hashes, prompt_blocks=prompt_blocks, new=visit.new_blocks
+            visit.stamp.scope, hashes, prompt_blocks=prompt_blocks, new=visit.new_blocks, stops=stops
         )
 
-    def pin(
-        self, visit: Visit, *, tokens: Sequence[int], blocks: list[int], hashes: Sequence[Hashable], lora: str
-    ) -> list[int]:
-        """Makes what a warming request computed public. The engine must hold on to the blocks returned."""
-        path = self.public.to_warm(visit.stamp.warms, tokens, adapter_revision=visit.stamp.adapter_revision)
-        self.public.version += 1
-        pinned = []
-        for node, block, block_hash in zip(path, blocks, hashes, strict=False):
-            if node.block is None:
-                if self.owners[block] is not PUBLIC:
-                    self.owners[block] = PUBLIC
-                    visit.account.running -= 1
-                node.block, node.hash, node.lora = block, block_hash, lora
-                pinned.append(block)
-        return pinned
+    def pin(self, visit: Visit, blocks: list[int]) -> None:
+        """Makes running blocks of a warming request public, once they are in their nodes."""
+        for block in blocks:
+            self.owners[block] = PUBLIC
+        visit.account.running -= len(blocks)
+        self.public.review()
 
     def release_public(self, blocks: list[int]) -> None:
         """Blocks that are no longer pinned, and that the last request has let go of."""
@@ -181,27 +187,29 @@ class ScopedCache:
         self.pool.empty += blocks
 
     def stats(self) -> CacheStats:
+        width = self.layout.width
         return CacheStats(
-            blocks=self.blocks,
+            blocks=self.blocks // width,
             block_size=self.block_size,
             scopes={
                 scope: ScopeUsage(
-                    running=account.running,
-                    idle=account.idle,
-                    guaranteed=account.guaranteed,
-                    limit=None if account.limit == UNLIMITED else account.limit,
+                    running=-(-account.running // width),
+                    idle=-(-account.idle // width),
+                    guaranteed=account.guaranteed // width,
+                    limit=None if account.limit == UNLIMITED else account.limit // width,
                     waiting=len(account.held_back),
-                    breached=account.breached,
+                    breached=-(-account.breached // width),
                     queued=sum(not visit.started for visit in account.active),
                 )
                 for scope, account in self.accounts.items()
                 if scope and (account.in_use or account.breached)
             },
-            public_blocks=len(self.public.pinned()),
+            public_blocks=-(-len(self.public.pinned()) // width),
             public=self.public.states(),
             guarantee_scale=self._guarantee_scale,
             owner_mismatches=self.owner_mismatches,
             disabled=self.disabled,
+            most_tokens=self._most_tokens or None,
         )
 
     def _update_accounts(self) -> None:
@@ -221,5 +229,5 @@ class ScopedCache:
             for visit in (*account.active, *account.held_back):
                 visit.keeps = not (visit.stamp.bypass or visit.stamp.warms or self.is_retired(visit.owner))
         self._guarantee_scale = set_budgets(
-            budgets, blocks=self.blocks, pinned=self.public.planned, block_size=self.block_size
+            budgets, blocks=self.blocks, pinned=self.public.planned, layout=self.layout
         )

@@ -138,6 +138,8 @@ def features_lost(hooks: Iterable[MissingHook]) -> dict[str, str]:
 
 @dataclass(frozen=True, slots=True)
 class CacheStats:
+    """A block here is `block_size` tokens in every layer, which may take several of vLLM's."""
+
     blocks: int
     block_size: int
     scopes: dict[str, ScopeUsage]
@@ -150,3 +152,5 @@ class CacheStats:
     disabled: dict[str, str]
     overflows: dict[str, int] = field(default_factory=dict)
     """By adapter revision: the requests that were ended for numbers out of range."""
+    most_tokens: int | None = None
+    """What the pool holds of the longest prompts, if some layers keep only checkpoints."""

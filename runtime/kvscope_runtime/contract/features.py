@@ -20,6 +20,7 @@ EXPLANATIONS = "explanations"
 ERASURE = "erasure"
 OVERFLOW_ERRORS = "overflowErrors"
 FAIR_GRAMMARS = "fairGrammars"
+FAST_STEPS = "fastSteps"
 MEDIA_INPUTS = "mediaInputs"
 MODEL_NAMES = "modelNames"
 SPAN_ATTRIBUTES = "spanAttributes"
@@ -35,7 +36,7 @@ FIRST_RELEASE = (
 )
 """Those of a runtime that reports none. This list never grows."""
 _OF_CONTENT = (DRAFT_MODELS, SUB_PATHS, INCLUDED_FILES, NAMED_FILES)
-ALL = (*FIRST_RELEASE, *_OF_CONTENT, FAIR_QUEUE, FAIR_GRAMMARS, ERASURE, OVERFLOW_ERRORS)
+ALL = (*FIRST_RELEASE, *_OF_CONTENT, FAIR_QUEUE, FAIR_GRAMMARS, FAST_STEPS, ERASURE, OVERFLOW_ERRORS)
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,8 @@ class PodReport(Document):
     public_prefixes: dict[str, Progress] = {}
     blocks: int | None = None
     block_size: int | None = None
+    most_tokens: int | None = None
+    """See `CacheStats`."""
     key_misses: dict[str, float] = {}
     """For a key set of the bundle, when a token last named a key that it lacks."""
     guarantee_scale: float = 1.0

@@ -199,6 +199,7 @@ class PodState:
             public_prefixes=self.public_prefixes(),
             blocks=stats.blocks if stats else None,
             block_size=stats.block_size if stats else None,
+            most_tokens=stats.most_tokens if stats else None,
             key_misses=self.policy.current.key_misses() if self.policy.current else {},
             guarantee_scale=stats.guarantee_scale if stats else 1.0,
             features=features.ALL,

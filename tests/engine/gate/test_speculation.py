@@ -10,6 +10,7 @@ import pytest
 from kvscope.api.engine import EngineSpec
 from kvscope.plan.rollout.engine import command_line, identity_inputs
 from kvscope_runtime.contract import features, identity
+from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.pod import NEEDS_FLAG
 from tests.support import bundles, drafts
 from tests.support.content import listing, version_of
@@ -93,6 +94,16 @@ def test_a_repeat_hits_with_the_same_answer_and_another_tenant_misses(pod):
     assert (cached(first), cached(other)) == (0, 0)
     assert cached(again) >= 7 * BLOCK
     assert completion(first) == completion(again) == completion(other)
+
+
+def test_every_feature_is_on_and_a_public_prefix_hits_with_the_same_answer(pod):
+    system, policy = text(2 * BLOCK), {"served_names": [NAME, bundles.MODEL], **bundles.private("a", "b")}
+    report = pod.apply(**policy, public_prefixes=[PublicPrefix(name="p", system=system)], public_share=0.5)
+    assert (report.disabled, report.public_prefixes["p"].state) == ({}, "ready")
+    hit = pod.chat("b", "hello", system=system, max_tokens=8)
+    truth = pod.chat("b", "hello", system=system, max_tokens=8, headers={"Cache-Control": "no-store"})
+    assert (pod.record(hit)["public_tokens"] >= 500, cached(truth)) == (True, 0)
+    assert hit.json()["choices"][0]["message"] == truth.json()["choices"][0]["message"]
 
 
 def test_the_plugin_and_the_template_come_from_the_pinned_files(pod):

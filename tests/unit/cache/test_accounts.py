@@ -1,6 +1,7 @@
 import pytest
 
 from kvscope_runtime.cache.accounts import Account, Visit, set_budgets
+from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import Stamp
 
@@ -16,7 +17,9 @@ from kvscope_runtime.contract.engine import Stamp
 )
 def test_an_amount_becomes_blocks(amount, blocks):
     account = Account()
-    assert set_budgets({account: Budget(guaranteed=amount)}, blocks=100, pinned=0, block_size=32) == 1
+    assert (
+        set_budgets({account: Budget(guaranteed=amount)}, blocks=100, pinned=0, layout=Layout.plain(32)) == 1
+    )
     assert account.guaranteed == blocks
 
 
@@ -26,7 +29,7 @@ def test_guarantees_are_cut_to_their_limits_and_then_to_what_is_not_pinned():
         Account(): Budget(guaranteed=whole),
         Account(): Budget(guaranteed=whole, limit=Amount(share=0.5)),
     }
-    assert set_budgets(budgets, blocks=100, pinned=25, block_size=32) == 0.5
+    assert set_budgets(budgets, blocks=100, pinned=25, layout=Layout.plain(32)) == 0.5
     assert [account.guaranteed for account in budgets] == [50, 25]
 
 

@@ -10,7 +10,7 @@ def chain(text):
 
 
 def send(history, scope, text):
-    known, _ = history.recall(scope, chain(text), matched=0)
+    known, *_ = history.recall(scope, chain(text), matched=0)
     return known, history.record(scope, chain(text), prompt_blocks=len(text), new=len(text) - known)
 
 

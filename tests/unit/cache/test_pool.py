@@ -3,6 +3,7 @@ import random
 import pytest
 
 from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
@@ -21,7 +22,7 @@ def random_policy(rng, eviction):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_guaranteed_block_goes_only_when_no_other_is_left_and_is_then_counted(seed, eviction):
     rng, running, breaches = random.Random(seed), [], 0
-    cache = ScopedCache(range(BLOCKS), block_size=1, forget=lambda blocks: None)
+    cache = ScopedCache(range(BLOCKS), layout=Layout.plain(1), forget=lambda blocks: None)
     for number in range(2000):
         if number % 200 == 0:
             cache.configure(random_policy(rng, eviction))

@@ -131,6 +131,11 @@ def _unseen(record: RequestRecord, told: Explanation, replicas: int | None) -> N
             f"Its first {start:,} tokens match an earlier prompt of {record.scope}. "
             "From the next block on it is new."
         )
+        if start > record.matched_tokens:
+            told.why.append(
+                "This model can resume only at a checkpoint, and none was stored there. This request has "
+                "stored one, so the next prompt that parts there will hit."
+            )
         told.advice.append(
             "Nothing, if that is where a new turn or question begins. Otherwise look there for what varies, "
             "such as a time, an id or reordered tools, and move it to the end of the prompt."

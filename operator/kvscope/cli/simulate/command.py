@@ -28,6 +28,9 @@ def simulate(
     ],
     block_size: Annotated[int, typer.Option(min=1, help="The tokens for which one hash id stands.")] = 512,
     blocks: Annotated[int, typer.Option(min=1, max=_MOST_BLOCKS, help="The cache's size, in blocks.")] = 4000,
+    model: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A model's folder, whose config.json gives its layers.")
+    ] = None,
     tenants: Annotated[
         int, typer.Option(min=1, help="Tenants to deal conversations to, where a line has no `tenant`.")
     ] = 16,
@@ -51,6 +54,7 @@ def simulate(
     """Replay a trace through stock LRU, kvscope and the offline optimum, to size a cache and budgets."""
     from kvscope.cli.simulate import report
     from kvscope.cli.simulate.compare import Comparison
+    from kvscope.cli.simulate.model import ModelError, read_layers
     from kvscope.cli.simulate.trace import TraceError, read_trace
     from kvscope_runtime.contract.bundle import Budget
 
@@ -60,8 +64,9 @@ def simulate(
         raise typer.BadParameter(f"there is no folder {plot.parent}", param_hint="--plot")
     budget = Budget(guaranteed=_amount(guaranteed, "guaranteed"), limit=_amount(limit, "limit"))
     try:
+        layers = read_layers(model) if model else None
         prompts = read_trace(trace, block_size=block_size)
-    except TraceError as error:
+    except (ModelError, TraceError) as error:
         raise CliError(str(error)) from None
     comparison = Comparison(
         prompts,
@@ -69,6 +74,7 @@ def simulate(
         tenants=tenants,
         eviction="LRU" if eviction is Eviction.LRU else "Adaptive",
         budget=budget,
+        model=layers,
     )
     reuse = comparison.at(blocks)
     sizes = {min(max(int(blocks * 2**step), 1), _MOST_BLOCKS) for step in range(-3, 4)} if plot else ()

@@ -1,47 +1,25 @@
-"""The three caches. Each takes the prompts in order, and returns how many blocks of each were reused.
+"""The three caches, for full attention. Each returns how many blocks of each prompt were reused.
 
 A prompt that is larger than the cache, which vLLM would refuse, reuses and leaves nothing.
 """
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
+from kvscope.cli.simulate.table import HashTable
 from kvscope.cli.simulate.trace import Prompt
 from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.contract.bundle import Budget, Eviction
 from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
 
 
-class _Table:
-    """What vLLM's pool keeps: the blocks that hold each hash, oldest first, and each block's hash."""
-
-    def __init__(self) -> None:
-        self._holders: dict[int, list[int]] = {}
-        self._hash_of: dict[int, int] = {}
-
-    def lookup(self, hashes: Iterable[int]) -> list[int]:
-        return [holders[0] for holders in takewhile(bool, map(self._holders.get, hashes)) if holders]
-
-    def store(self, blocks: Iterable[int], hashes: Iterable[int]) -> None:
-        for block, block_hash in zip(blocks, hashes, strict=False):
-            self._hash_of[block] = block_hash
-            self._holders.setdefault(block_hash, []).append(block)
-
-    def forget(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if (block_hash := self._hash_of.pop(block, None)) is not None:
-                holders = self._holders[block_hash]
-                holders.remove(block)
-                if not holders:
-                    del self._holders[block_hash]
-
-
 def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:
     """vLLM's one free list: empty blocks first, then the least recently used, a prompt's end first."""
-    table, free, reused = _Table(), OrderedDict.fromkeys(range(blocks)), []
+    table, free, reused = HashTable(), OrderedDict.fromkeys(range(blocks)), []
     for prompt in prompts:
         matchable, needed = _shape(prompt, block_size)
         if needed > blocks:
@@ -69,11 +47,9 @@ def kvscope(
     budget: Budget | None = None,
 ) -> list[int]:
     """The cache that pods run, with each tenant as one scope under `budget`."""
-    table, reused = _Table(), []
-    cache = ScopedCache(range(blocks), block_size=block_size, forget=table.forget)
-    stamps = {one.tenant: Stamp(f"/{one.tenant}", f"tenant/{one.tenant}", "1", "") for one in prompts}
-    rule = ScopeRule("1", budget or Budget())
-    cache.configure(CachePolicy({stamp.scope: rule for stamp in stamps.values()}, eviction=eviction))
+    table, reused = HashTable(), []
+    cache = ScopedCache(range(blocks), layout=Layout.plain(block_size), forget=table.forget)
+    stamps = admit(cache, prompts, eviction=eviction, budget=budget)
     for prompt in prompts:
         matchable, needed = _shape(prompt, block_size)
         if needed > blocks:
@@ -91,6 +67,15 @@ def kvscope(
         cache.release(visit, hashes=prompt.blocks, idle=held[:whole], empty=held[whole:])
         reused.append(len(hit))
     return reused
+
+
+def admit(
+    cache: ScopedCache, prompts: Sequence[Prompt], *, eviction: Eviction, budget: Budget | None
+) -> dict[str | None, Stamp]:
+    stamps = {one.tenant: Stamp(f"/{one.tenant}", f"tenant/{one.tenant}", "1", "") for one in prompts}
+    rule = ScopeRule("1", budget or Budget())
+    cache.configure(CachePolicy({stamp.scope: rule for stamp in stamps.values()}, eviction=eviction))
+    return stamps
 
 
 def optimal(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:

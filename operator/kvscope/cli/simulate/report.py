@@ -34,6 +34,8 @@ def as_json(comparison: Comparison, reuse: Reuse, curve: Sequence[Reuse]) -> dic
         "too_large": reuse.too_large,
         "by_tenant": {name: asdict(one) for name, one in reuse.by_tenant.items()},
     }
+    if comparison.model:
+        summary["model"] = asdict(comparison.model)
     if curve:
         summary["curve"] = [{name: getattr(point, name) for name in ("blocks", *_LABELS)} for point in curve]
     return summary
@@ -45,6 +47,8 @@ def print_table(comparison: Comparison, reuse: Reuse, *, by_tenant: bool) -> Non
         f"{comparison.requests:,} requests, {comparison.prompt_tokens:,} prompt tokens, "
         f"{len(reuse.by_tenant):,} tenants; {reuse.blocks:,} blocks of {comparison.block_size:,} tokens"
     )
+    if comparison.model:
+        console.print(f"Groups of layers: {comparison.model}")
     table = _table("Cache", "Tokens reused", "Against salted stock")
     for name, label in _LABELS.items():
         share = getattr(reuse, name)

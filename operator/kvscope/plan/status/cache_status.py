@@ -106,7 +106,12 @@ def _awaiting_approval(serving: Serving) -> Verdict | None:
 def _capacity(serving: Serving) -> Capacity | None:
     reports = (pod.report for pod in serving.fleet.ready_pods if pod.report)
     sizes = [
-        Capacity(blocks=r.blocks, block_size=r.block_size, tokens=r.blocks * r.block_size)
+        Capacity(
+            blocks=r.blocks,
+            block_size=r.block_size,
+            tokens=r.blocks * r.block_size,
+            most_tokens=r.most_tokens,
+        )
         for r in reports
         if r.blocks and r.block_size
     ]

@@ -36,7 +36,7 @@ def repeats_base(path: Path, name: str, *, base: Path) -> bool:
         copy = file.get_slice(name)
         if len(shape := tuple(copy.get_shape())) != 2:
             return False
-        for shard in base.glob("*.safetensors"):
+        for shard in base.rglob("*.safetensors"):
             alike = [key for key, its in shapes(shard).items() if its[1:] == shape[1:] and its >= shape]
             with safe_open(shard, framework="pt") as weights:
                 if any(_starts_with(weights.get_slice(key), copy, rows=shape[0]) for key in alike):

@@ -18,6 +18,7 @@ from kvscope_runtime.contract.features import (
     EXPLANATIONS,
     FAIR_GRAMMARS,
     FAIR_QUEUE,
+    FAST_STEPS,
     MEDIA_INPUTS,
     MODEL_NAMES,
     OVERFLOW_ERRORS,
@@ -251,11 +252,40 @@ FREE_LIST = Hook(
         "group.allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)",
         "group.num_cached_block",
         "group.req_to_blocks",
-        "vllm.v1.core.kv_cache_utils:get_block_hash",
+        f"{_POOL}.get_cached_block(block_hash, kv_cache_group_ids)",
+        f"{_POOL}._insert_block_hash(block_hash_with_group_id, block, num_tokens)",
+        "vllm.v1.core.kv_cache_utils:make_block_hash_with_group_id(block_hash, group_id)",
     ),
     features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
-    only_for="plain full attention",
+    only_for="the layouts that kvscope knows",
     fires_on={"remove": "hit", "touch": "hit"},
+)
+CHECKPOINTS = Hook(
+    "checkpoints",
+    "engine_core",
+    "a prefix gets the checkpoints that make it usable, and keeps them",
+    patches=(f"{_POOL}.free_blocks(ordered_blocks)", "group.reachable_block_mask(start_block, end_block)"),
+    uses=(
+        "group.cache_hit_alignment_tokens",
+        f"{_POOL}.cached_block_hashes_by_block",
+        f"{_POOL}.null_block.block_hash_num_tokens",
+        "vllm.v1.core.kv_cache_utils:get_block_hash",
+        "vllm.v1.core.kv_cache_utils:get_group_id",
+    ),
+    features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
+    only_for="layouts other than plain full attention",
+    fires_on={"reachable_block_mask": "hit"},
+)
+SHORTCUT = Hook(
+    "shortcut",
+    "engine_core",
+    "a token in the middle of a block costs the scheduler less",
+    patches=(
+        f"{_MANAGER}.allocate_slots(request, num_new_tokens)",
+        f"{_MANAGER}.cache_blocks(request, num_computed_tokens)",
+    ),
+    features=(FAST_STEPS,),
+    only_for="reviewed releases, with the hook `free-list`",
 )
 QUEUE = Hook(
     "queue",
@@ -311,7 +341,7 @@ GUARANTEES = Hook(
     ),
     uses=("scheduler.max_num_scheduled_tokens", f"{_POOL}.get_num_free_blocks"),
     features=(BUDGETS,),
-    only_for="plain full attention",
+    only_for="the layouts that kvscope knows",
 )
 FINDINGS = Hook(
     "findings",
@@ -341,6 +371,14 @@ CPU_LORA = Hook(
         for name in ("bgmv_shrink", "bgmv_expand", "bgmv_expand_slice")
     ),
     only_for="CPU builds before 0.35",
+)
+CPU_CONV = Hook(
+    "cpu-conv",
+    "worker",
+    "a prompt of one token does not end the engine",
+    patches=("vllm._custom_ops:causal_conv1d_fwd_cpu(x)",),
+    uses=("vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:_causal_conv1d_fwd_cpu(x)",),
+    only_for="gated-delta layers on a CPU",
 )
 ZEROING = Hook(
     "zeroing",

@@ -1,7 +1,7 @@
 """Tells the cache who takes each block of vLLM's pool and when it lets go, and purges what is retired.
 
 `StockBlocks` fits every cache layout, and leaves eviction to vLLM. `ManagedBlocks`, for plain full attention,
-works with kvscope's own free list.
+works with kvscope's own free list, and `layered` extends that to the other layouts.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,10 +43,21 @@ class StockBlocks:
         stride = self._stride
         return request.block_hashes if stride == 1 else request.block_hashes[stride - 1 :: stride]
 
-    def held(self, job: Job) -> int:
-        """How many blocks the request has."""
+    def held(self, job: Job) -> list[int]:
+        """The length of the request's table in each group."""
         groups, request_id = self._manager.coordinator.single_type_managers, job.request.request_id
-        return sum([len(group.req_to_blocks.get(request_id, ())) for group in groups])
+        return [len(group.req_to_blocks.get(request_id, ())) for group in groups]
+
+    def junction(self, job: Job, junction: int) -> int:
+        """Where vLLM is to make a checkpoint, given where it would, after a lookup."""
+        return junction
+
+    def is_stop(self, job: Job, blocks: int) -> bool:
+        """Whether a hit can end after so many of the prompt's blocks, if their chain is cached."""
+        return True
+
+    def before_step(self) -> None:
+        pass
 
     def cached(self, job: Job) -> int:
         """How many of its leading blocks others can hit."""
@@ -104,11 +115,12 @@ class StockBlocks:
 
 class ManagedBlocks(StockBlocks):
     def _hook_pool(self, coordinator: Any, patches: Patches) -> None:
-        [self._group] = coordinator.single_type_managers
-        self._free_list = free_list = FreeList(
-            self._pool, self.cache, self._jobs, patches, taken=self.to_zero
-        )
-        self._pins = Pins(self._pool, self.cache, free_list)
+        self._free_list = FreeList(self._pool, self.cache, self._jobs, patches, taken=self.to_zero)
+        self._pins = Pins(self._pool, self.cache, self._free_list)
+        self._hook_groups(coordinator, patches)
+
+    def _hook_groups(self, coordinator: Any, patches: Patches) -> None:
+        [self._group], free_list = coordinator.single_type_managers, self._free_list
         allocate_in_group = self._group.allocate_new_blocks
 
         # This runs for every token of every request, so it replaces vLLM's loop over the one group.
@@ -128,7 +140,7 @@ class ManagedBlocks(StockBlocks):
         return int(self._group.num_cached_block.get(job.request.request_id, 0))
 
     def pin(self, job: Job) -> None:
-        self._pins.pin(job, self._group.req_to_blocks.get(job.request.request_id, [])[: self.cached(job)])
+        self._pins.pin(job)
 
     def clear(self) -> None:
         self._pins.unpin(self.cache.public.chill())

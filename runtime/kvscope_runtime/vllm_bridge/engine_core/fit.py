@@ -2,10 +2,24 @@
 
 from typing import Any
 
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core import single_type_kv_cache_manager as kinds
 
+from kvscope_runtime.cache.layout import Group, Kind, Layout
 from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, BUDGETS, PUBLIC_PREFIXES
-from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit
+from kvscope_runtime.vllm_bridge.compat.hooks import FREE_LIST
+from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
+
+_TAIL_ONLY = "DFlashSlidingWindowManager"
+# By exact name, since a subclass may keep other blocks.
+_KINDS: dict[str, Kind] = {
+    "FullAttentionManager": "full",
+    "SlidingWindowManager": "window",
+    _TAIL_ONLY: "window",
+    "ChunkedLocalAttentionManager": "chunk",
+    "MambaManager": "state",
+    "CircularBufferManager": "scratch",
+}
+_NO_CACHING = "vLLM does not cache this model's prefixes."
 
 
 def check_config(vllm_config: Any) -> None:
@@ -21,36 +35,72 @@ def check_config(vllm_config: Any) -> None:
         )
 
 
+def layout_of(scheduler: Any, patches: Patches) -> Layout:
+    """A group that kvscope does not know counts as full attention, which no group is larger than."""
+    size, managers = scheduler.block_size, _managers(scheduler)
+    try:
+        lookahead = getattr(scheduler, "num_hash_lookahead_tokens", None)
+        if lookahead is None:  # Before 0.35, hashes do not cover it.
+            lookahead = scheduler.num_prefill_lookahead
+        groups = tuple(_group(scheduler, number, manager) for number, manager in enumerate(managers))
+    except AttributeError as error:
+        patches.give_up(FREE_LIST, f"the cache's layout cannot be read: {error}")
+        return Layout(size, tuple(Group("full", manager.block_size) for manager in managers))
+    return Layout(size, groups, lookahead, size * getattr(scheduler, "use_eagle_block_drop", False))
+
+
 def is_plain(scheduler: Any) -> bool:
     """One group of full attention: each block of a prompt is one block of the pool, to the end."""
-    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    managers = _managers(scheduler)
     return (
         len(managers) == 1
-        and type(managers[0]) is FullAttentionManager
+        and type(managers[0]) is kinds.FullAttentionManager
         and managers[0].block_size == scheduler.block_size == scheduler.hash_block_size
-        and not scheduler.defer_block_free
     )
 
 
+def why_unmanaged(scheduler: Any) -> str | None:
+    """Why vLLM's own free list must stay."""
+    names = {type(manager).__name__ for manager in _managers(scheduler)}
+    if not names:
+        return "The model has no KV cache."
+    if unknown := sorted(names - _KINDS.keys()):
+        return f"kvscope does not know this model's {', '.join(unknown)}, so vLLM's own eviction applies."
+    if not (scheduler.kv_cache_manager.enable_caching or is_plain(scheduler)):
+        return _NO_CACHING
+    return "vLLM frees this engine's blocks late." if scheduler.defer_block_free else None
+
+
 def disabled_features(scheduler: Any) -> dict[str, str]:
-    manager = scheduler.kv_cache_manager
-    if not is_plain(scheduler):
-        layout = sorted({type(one).__name__ for one in manager.coordinator.single_type_managers})
-        reason = (
-            f"The model's cache is not one group of full attention ({', '.join(layout)}), so vLLM's own "
-            "eviction applies. Where sliding-window and full layers are mixed, the engine argument "
-            "--disable-hybrid-kv-cache-manager makes it one group."
-            if layout
-            else "The model has no KV cache."
-        )
+    if reason := why_unmanaged(scheduler):
         return dict.fromkeys((BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION), reason)
-    if not manager.enable_caching:
-        return dict.fromkeys(
-            (PUBLIC_PREFIXES, ADAPTIVE_EVICTION), "vLLM does not cache this model's prefixes."
-        )
-    if getattr(scheduler, "use_eagle", False) or getattr(scheduler, "num_hash_lookahead_tokens", 0):
+    if not scheduler.kv_cache_manager.enable_caching:
+        return dict.fromkeys((PUBLIC_PREFIXES, ADAPTIVE_EVICTION), _NO_CACHING)
+    if any(type(manager).__name__ == _TAIL_ONLY for manager in _managers(scheduler)):
+        return {PUBLIC_PREFIXES: "This drafter keeps only a prompt's tail. Use another speculative method."}
+    if getattr(scheduler, "prefix_replay_tokens", 0):
         return {
-            PUBLIC_PREFIXES: "With this kind of speculative decoding, a block's state depends on the private "
-            "tokens that follow it. Turn speculative decoding off to share public prefixes."
+            PUBLIC_PREFIXES: "This model runs the end of each hit again, over blocks that would be shared."
         }
     return {}
+
+
+def _managers(scheduler: Any) -> Any:
+    return scheduler.kv_cache_manager.coordinator.single_type_managers
+
+
+def _group(scheduler: Any, number: int, manager: Any) -> Group:
+    size, kind = manager.block_size, _KINDS.get(type(manager).__name__, "full")
+    if kind == "state":
+        drafts = manager.num_speculative_blocks
+        # The state that a step reads, the one that it writes, and one that it keeps on its way.
+        return Group(kind, size, most=3 + drafts, drafts=drafts)
+    if kind in ("full", "scratch"):
+        return Group(kind, size) if kind == "full" else Group(kind, size, most=1)
+    # From 0.35 a group has these itself, and before that its spec.
+    described = scheduler.kv_cache_config.kv_cache_groups[number]
+    params = manager.manager_config.params if hasattr(manager, "manager_config") else described.kv_cache_spec
+    span = params.sliding_window if kind == "window" else params.attention_chunk_size
+    held = span + scheduler.vllm_config.max_in_flight_tokens + scheduler.num_lookahead_tokens
+    is_cached = getattr(described, "kv_cache_spec", described).prefix_cacheable
+    return Group(kind if is_cached else "scratch", size, span, most=-(-held // size) + 1)

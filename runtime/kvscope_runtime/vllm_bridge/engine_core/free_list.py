@@ -16,14 +16,15 @@ Block = Any
 """vLLM's `KVCacheBlock`."""
 
 _WATCHED = ("append_n", "popleft_n", "prepend_n", "remove")
-# Plain full attention without a connector never calls these.
-_UNUSED = ("append", "get_all_free_blocks", "insert_before_cached", "iter_blocks_after", "popleft")
+_IGNORED = ("insert_before_cached", "reset_cached_head")
+# An engine without a connector never calls these.
+_UNUSED = ("append", "get_all_free_blocks", "iter_blocks_after", "popleft")
 
 
 def can_replace(pool: Any, patches: Patches) -> bool:
     if patches.fits(FREE_LIST):
         methods = {name for name in vars(type(pool.free_block_queue)) if not name.startswith("_")}
-        if unknown := sorted(methods - {*_WATCHED, *_UNUSED, "reset_cached_head"}):
+        if unknown := sorted(methods - {*_WATCHED, *_IGNORED, *_UNUSED}):
             patches.give_up(FREE_LIST, f"vLLM's own free list has gained {', '.join(unknown)}")
     return patches.fits(FREE_LIST)
 
@@ -55,6 +56,10 @@ class FreeList:
         blocks, taken = self._blocks, self._cache.take(self._jobs[self.taker], n)
         self._taken += taken
         return [blocks[block] for block in taken]
+
+    def insert_before_cached(self, blocks: list[Block]) -> None:
+        """vLLM moves a checkpoint that it finds superseded. The cache judges that itself, so they stay."""
+        self._hit.clear()
 
     def reset_cached_head(self) -> None:
         """vLLM's own list keeps a pointer that this one does not need."""

@@ -12,6 +12,7 @@ from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.vllm_bridge.compat.hooks import GUARANTEES
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
+from kvscope_runtime.vllm_bridge.engine_core.table import idle_in
 
 
 class Guard:
@@ -21,14 +22,18 @@ class Guard:
         self._jobs = jobs
         self._coordinator = scheduler.kv_cache_manager.coordinator
         self._free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks
-        self._longest = -(-scheduler.max_model_len // cache.block_size)
-        self._step_blocks = scheduler.max_num_scheduled_tokens // cache.block_size + self._longest
+        self._longest = cache.layout.to_run(scheduler.max_model_len)
+        self._each = 2 * cache.layout.to_run(cache.block_size)
+        self._step_blocks = scheduler.max_num_scheduled_tokens // cache.block_size * cache.layout.width
+        self._step_blocks += self._longest
         self._stock = patches.wrap(GUARANTEES, self._coordinator, "get_num_blocks_to_allocate", self._needed)
         self._is_on = True
 
     def before_step(self) -> None:
         scheduler, protected = self._scheduler, self._pool.protected
-        most = self._step_blocks + 2 * len(scheduler.running) + self._longest * len(scheduler.waiting)
+        most = (
+            self._step_blocks + self._each * len(scheduler.running) + self._longest * len(scheduler.waiting)
+        )
         is_near = protected > 0 and self._free_blocks() - protected < most
         if is_near != self._is_on:
             self._coordinator.get_num_blocks_to_allocate = self._needed if is_near else self._stock
@@ -41,5 +46,5 @@ class Guard:
         job, running = self._jobs[request_id], self._scheduler.running
         if not running or running == [job.request]:
             return blocks
-        hits = sum(not block.ref_cnt for block in new_computed_blocks[0])
+        hits = idle_in(new_computed_blocks)
         return blocks + self._pool.reserved(job.account, blocks=blocks, hits=hits)

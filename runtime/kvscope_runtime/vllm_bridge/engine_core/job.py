@@ -71,7 +71,8 @@ class Job(Visit):
         if self._public_version != prefixes.version:
             self._public_version = prefixes.version
             self._public = []
-            if prefixes and not self.stamp.bypass:
+            # A warming request computes all of its prefix, since only that can add a checkpoint to it.
+            if prefixes and not (self.stamp.bypass or self.stamp.warms):
                 revision = self.stamp.adapter_revision
                 self._public = prefixes.match(self.plain_tokens(), adapter_revision=revision, lora=self.lora)
             self.public_blocks = len(self._public)

@@ -22,12 +22,13 @@ from kvscope_runtime.contract.engine import (
 from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE
 from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
-from kvscope_runtime.vllm_bridge.engine_core import fit, free_list, grammars
+from kvscope_runtime.vllm_bridge.engine_core import fit, free_list, grammars, shortcut
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
 from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.guard import Guard
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
+from kvscope_runtime.vllm_bridge.engine_core.layered import LayeredBlocks
 from kvscope_runtime.vllm_bridge.engine_core.overflow import Overflows
 from kvscope_runtime.vllm_bridge.engine_core.throttle import Throttle
 from kvscope_runtime.vllm_bridge.engine_core.turns import Turns
@@ -51,10 +52,11 @@ class Supervisor:
             patches.give_up(hooks.REGISTRY[missing.name], missing.problem)
         patches.fits(hooks.SCHEDULER)
         self._manager = manager = scheduler.kv_cache_manager
-        pool, managed = manager.block_pool, fit.is_plain(scheduler)
-        if managed:
-            [patches.roots["group"]] = manager.coordinator.single_type_managers
-            managed = free_list.can_replace(pool, patches)
+        pool, is_plain = manager.block_pool, fit.is_plain(scheduler)
+        layout = fit.layout_of(scheduler, patches)
+        if managed := not fit.why_unmanaged(scheduler):
+            patches.roots["group"] = manager.coordinator.single_type_managers[0]
+            managed = free_list.can_replace(pool, patches) and (is_plain or patches.fits(hooks.CHECKPOINTS))
         self._throttles, explains = patches.fits(hooks.QUEUE), patches.fits(hooks.FINDINGS)
         patches.fits(hooks.FAIR_TURNS)
         if managed:
@@ -63,21 +65,29 @@ class Supervisor:
 
         self.cache = ScopedCache(
             range(1, len(pool.blocks)),  # Block 0 is vLLM's null block.
-            block_size=scheduler.block_size,
+            layout=layout,
             forget=lambda blocks: pool.evict_blocks(set(blocks)),
-            longest_request=-(-scheduler.max_model_len // scheduler.block_size),
+            longest_request=scheduler.max_model_len,
             disabled=features_lost(patches.missing()) | fit.disabled_features(scheduler),
         )
-        HitCheck(manager, self.cache, self.jobs, patches)
-        self.blocks = (ManagedBlocks if managed else StockBlocks)(scheduler, self.cache, self.jobs, patches)
+        kind = (ManagedBlocks if is_plain else LayeredBlocks) if managed else StockBlocks
+        self.blocks = kind(scheduler, self.cache, self.jobs, patches)
+        HitCheck(manager, self.blocks, self.jobs, patches)
+        if managed and self._throttles:
+            shortcut.skip_within_blocks(scheduler, layout, patches)
         adapters = scheduler.vllm_config.lora_config is not None
-        self.eraser = Eraser(pool, self.blocks, self.jobs, guard_null=adapters and not managed)
+        self.eraser = Eraser(pool, self.blocks, self.jobs, guard_null=adapters and not is_plain)
         self._overflows = None
         if adapters and patches.fits(hooks.OVERFLOW):
             self._overflows = Overflows(scheduler, self.blocks, self.jobs, patches)
         self.throttle = Throttle(scheduler, self.blocks, stock_add=stock_add)
         steps_per_block = scheduler.block_size // (1 + getattr(scheduler, "num_spec_tokens", 0))
-        self.admission = Admission(self.throttle, clock=clock, steps_per_block=steps_per_block)
+        self.admission = Admission(
+            self.throttle,
+            clock=clock,
+            steps_per_block=steps_per_block,
+            width=layout.to_run(layout.block_size),
+        )
         self._scheduler = scheduler
         self._clock = clock
         self._turns = self._guard = None
@@ -88,7 +98,6 @@ class Supervisor:
         if BUDGETS not in self.cache.disabled:
             self._guard = Guard(scheduler, self.cache, self.jobs, patches)
         self._has_policy = False
-        self._recomputed = int(getattr(scheduler, "use_eagle_block_drop", False))
         if explains:
             self._stock_record = patches.wrap(
                 hooks.FINDINGS, manager, "record_prefix_cache_stats", self._begin
@@ -125,6 +134,7 @@ class Supervisor:
         self.admission.arrive(job)
 
     def before_step(self) -> None:
+        self.blocks.before_step()
         if self.admission.watched:
             self.admission.review()
         if self._turns:
@@ -179,7 +189,6 @@ class Supervisor:
                 hashes=self.blocks.hashes(request),
                 matched_tokens=num_hits,
                 reads=self._manager.prefix_cache_lookup_enabled(request),
-                recomputed=self._recomputed,
             )
             if job.ticket:
                 self.unreported[request.request_id] = job

@@ -23,6 +23,7 @@ class Throttle:
         self.refused: list[tuple[Job, QueueRefusal]] = []
         self._scheduler = scheduler
         self._blocks = blocks
+        self._layout = blocks.cache.layout
         self._stock_add = stock_add
 
     @cached_property
@@ -30,13 +31,16 @@ class Throttle:
         return int(self._scheduler.num_lookahead_tokens + self._scheduler.num_spec_tokens)
 
     def worst_case(self, request: Any) -> int:
-        return self._in_blocks(request.num_prompt_tokens + request.max_tokens)
+        return self._layout.to_run(self._slots(request.num_prompt_tokens + request.max_tokens))
 
     def growth(self, visit: Visit) -> int:
         job = cast(Job, visit)
         request = job.request
-        needed = min(self._in_blocks(request.num_tokens + request.num_output_placeholders), job.worst_case)
-        return max(needed - (self._blocks.held(job) or self._shared(job)), 0)
+        tokens = request.num_tokens + request.num_output_placeholders
+        if not any(held := self._blocks.held(job)):
+            shared = self._shared(job)
+            held = [shared // group.block_size * (group.kind == "full") for group in self._layout.groups]
+        return self._layout.to_run(self._slots(min(tokens, job.prompt_tokens + request.max_tokens)), held)
 
     def free_seats(self) -> int:
         return int(self._scheduler.max_num_active_reqs - len(self._scheduler.running))
@@ -62,22 +66,27 @@ class Throttle:
         names = [job.request.request_id for job in jobs]
         self._scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
 
-    def _in_blocks(self, tokens: int) -> int:
-        slots: int = min(tokens + self._draft_slots, self._scheduler.max_model_len)
-        return -(-slots // self._blocks.cache.block_size)
+    def _slots(self, tokens: int) -> int:
+        return int(min(tokens + self._draft_slots, self._scheduler.max_model_len))
 
     def _shared(self, job: Job) -> int:
-        """Leading blocks that it will hit and that cost its account nothing: public, or already running."""
-        request, cache = job.request, self._blocks.cache
+        """Leading tokens that it will hit and that cost its account nothing: public, or already running."""
+        request, cache, layout = job.request, self._blocks.cache, self._layout
         if not self._scheduler.kv_cache_manager.prefix_cache_lookup_enabled(request):
             return 0
-        most = min((request.num_tokens - 1) // cache.block_size, len(request.block_hashes))
-        shared = len(job.public_path(cache.public))
+        hashes = self._blocks.hashes(request)
+        most = min((request.num_tokens - 1) // cache.block_size, len(hashes))
+        public = shared = len(job.public_path(cache.public))
         for other in cast(dict[Job, None], job.account.active):
-            end = min(most, self._blocks.cached(other))
+            theirs = self._blocks.hashes(other.request)
+            end = min(most, self._blocks.cached(other), len(theirs))
             if end > shared and other.public_blocks <= job.public_blocks:
-                shared = _common_length(request.block_hashes, other.request.block_hashes, shared, end)
-        return int(min(shared, most))
+                shared = _common_length(hashes, theirs, shared, end)
+        if shared > public and not self._blocks.is_stop(job, shared):
+            shared = public
+        if shared > most and layout.has_checkpoints:
+            return 0
+        return int(max(min(shared, most) * cache.block_size - layout.recomputed, 0))
 
 
 def _common_length(ours: list[bytes], theirs: list[bytes], start: int, end: int) -> int:

@@ -17,6 +17,7 @@ from kvscope_runtime.contract.features import BUDGETS
 from kvscope_runtime.vllm_bridge.compat.hooks import FAIR_TURNS
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
+from kvscope_runtime.vllm_bridge.engine_core.table import idle_in
 from kvscope_runtime.vllm_bridge.engine_core.waiting import Waiting
 
 PATIENCE = 1.0
@@ -102,7 +103,7 @@ class Turns:
 
     def _make_room(self, job: Job) -> bool:
         """Returns whether there is room for it now, as far as can be told."""
-        scheduler, account, size = self._scheduler, job.account, self._cache.block_size
+        scheduler, account = self._scheduler, job.account
         lacks_seat = len(scheduler.running) >= scheduler.max_num_active_reqs
         lacks_blocks = self._waiting.offered is job and self._blocks_short(job) > 0
         if not (lacks_seat or lacks_blocks):
@@ -121,7 +122,7 @@ class Turns:
             return bool(len(scheduler.running) < scheduler.max_num_active_reqs)
         while (short := self._blocks_short(job)) > 0:
             held = {account: account.running - account.guaranteed} | self._unguaranteed_blocks()
-            wanted = max(job.request.num_tokens // size, short)
+            wanted = max(self._cache.layout.to_run(job.request.num_tokens), short)
             if not self._suspend_for(account, wanted, held, is_overdue=is_overdue):
                 return False
         return True
@@ -181,7 +182,7 @@ class Turns:
             cost = self.cost(head)
             # A prefill that has lost its blocks once is overtaken only into blocks that it will not need.
             promised = sum(tokens for job, tokens in left.items() if job.request.num_preemptions)
-            if not promised or self._blocks_short(head) * self._cache.block_size + promised <= 0:
+            if not promised or self._blocks_short(head) + self._cache.layout.to_run(promised) <= 0:
                 left[head] = cost
         self._overtook = None
         room = scheduler.max_num_scheduled_tokens - len(running) + len(prefills)
@@ -238,11 +239,10 @@ class Turns:
         return int(self._manager.block_pool.get_num_free_blocks() - self._cache.pool.protected)
 
     def _blocks_short(self, job: Job) -> int:
-        """At most: a hybrid layout's other groups may need fewer blocks than the first."""
-        groups = job.hit.blocks if job.hit else self._manager.empty_kv_cache_blocks.blocks
-        hit = [block for group in groups for block in group]
-        idle = sum(not block.ref_cnt for block in hit)
-        blocks = -(-job.request.num_tokens // self._cache.block_size) * len(groups) - len(hit) + idle
+        """At most: a window or a state may need fewer blocks."""
+        hit = job.hit.blocks if job.hit else ()
+        idle = idle_in(hit)
+        blocks = self._cache.layout.to_run(job.request.num_tokens, [len(table) for table in hit]) + idle
         reserved = self._cache.pool.reserved(job.account, blocks=blocks, hits=idle)
         return int(blocks + reserved - self._manager.block_pool.get_num_free_blocks())
 

@@ -9,7 +9,7 @@ from vllm.distributed import get_pp_group
 from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS
 from kvscope_runtime.vllm_bridge.compat import releases, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
-from kvscope_runtime.vllm_bridge.worker import cpu_lora
+from kvscope_runtime.vllm_bridge.worker import cpu_conv, cpu_lora
 from kvscope_runtime.vllm_bridge.worker.logits import AdapterLogits
 from kvscope_runtime.vllm_bridge.worker.rehearsal import Rehearser
 from kvscope_runtime.vllm_bridge.worker.zeroing import Zeroer
@@ -27,6 +27,7 @@ class Extension(_Base):  # type: ignore[misc]
     def kvscope_attach(self) -> None:
         runner = _patches.roots["runner"] = self.model_runner
         self.kvscope_zeroer = Zeroer(runner, _patches)
+        cpu_conv.mend(_patches)
         samples = runner.model_config.runner_type == "generate" and get_pp_group().is_last_rank
         if runner.lora_config and samples:
             AdapterLogits(runner, _patches)

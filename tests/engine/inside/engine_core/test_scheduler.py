@@ -17,6 +17,7 @@ from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import PublicTokens
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit
+from kvscope_runtime.vllm_bridge.engine_core import fit
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 from tests.support.rig import NEWER, Rig, policy, stamp
 
@@ -445,26 +446,30 @@ def test_a_reset_of_the_prefix_cache_unpins_and_empties(rig):
     assert (stats.public, stats.scopes) == ({"system": "cold"}, {})
 
 
-def test_a_hybrid_layout_turns_off_what_it_cannot_support_and_stays_isolated(build):
+@pytest.mark.parametrize("cause", ["SlidingWindowManager", "num_speculative_blocks"])
+def test_a_layout_that_it_cannot_read_loses_its_features_and_stays_isolated(build, monkeypatch, cause):
+    monkeypatch.delitem(fit._KINDS, "SlidingWindowManager")
+    if cause != "SlidingWindowManager":
+        monkeypatch.setitem(fit._KINDS, "SlidingWindowManager", "state")
     rig = build(layout=HYBRID)
     share(rig, SYSTEM)
     disabled = rig.cache_stats().disabled
     assert set(disabled) == {"budgets", "publicPrefixes", "adaptiveEviction"}
-    assert "SlidingWindowManager" in disabled["budgets"]
+    assert cause in disabled["budgets"]
     prompt = [*SYSTEM.tokens, *text(1, 9)]
     assert [rig.ask(who, prompt).matched_tokens for who in (A, B, A)] == [0, 0, 24]
+    rig.configure(policy("a", generation="2"))
+    assert len(rig.pool.cached_block_hash_to_block) == 0
 
 
-@pytest.mark.parametrize("looks_ahead", [False, True])
-def test_public_prefixes_are_off_where_a_block_depends_on_the_next_token(monkeypatch, looks_ahead):
-    rig = Rig()
-    # This raises if vLLM has renamed the sign, which would otherwise leave such blocks shared.
-    monkeypatch.setattr(rig.scheduler, "num_hash_lookahead_tokens" if NEWER else "use_eagle", looks_ahead)
-    rig.control(wire.START_OVER, b"[]")
+@pytest.mark.parametrize("method", ["eagle", "mtp"])
+def test_a_block_that_depends_on_the_next_token_is_public_only_if_that_token_is(build, method):
+    rig = build(method=method)
     share(rig, SYSTEM)
-    reused = [rig.ask(who, [*SYSTEM.tokens, 1]).matched_tokens for who in (A, B, A)]
-    assert reused == ([0, 0, 16] if looks_ahead else [16, 16, 16])
-    assert ("publicPrefixes" in rig.cache_stats().disabled) == looks_ahead
+    assert rig.cache_stats().public_blocks == 3
+    dropped = 0 if NEWER else 4  # 0.32 computes the last block of every hit again.
+    assert rig.ask(A, [*SYSTEM.tokens, 1]).public_tokens == 12 - dropped
+    assert rig.ask(B, [*SYSTEM.tokens[:12], *text(1)]).public_tokens == 8 - dropped
 
 
 def test_without_prefix_caching_every_request_is_a_bypass(build):

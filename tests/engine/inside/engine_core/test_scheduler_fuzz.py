@@ -6,6 +6,7 @@ whose bytes are in each block until the block is zeroed.
 """
 
 import functools
+import itertools
 import json
 import os
 from collections import Counter
@@ -23,10 +24,13 @@ from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
-from tests.support.rig import Rig, sequence, stamp
+from tests.support.rig import DRAFTS, LAYOUTS, METHODS, NEWER, Rig, sequence, stamp
 
 EXAMPLES = int(os.environ.get("KVSCOPE_FUZZ_EXAMPLES", "60"))
+EVERY_LAYOUT = bool(os.environ.get("KVSCOPE_FUZZ_MATRIX"))
 BLOCK, BLOCKS = 4, 28
+BEYOND_A_CHAIN = {"full": 0, "fine-full": 48, "window": 20, "fine-window": 40, "chunk": 20, "ring": 4}
+BEYOND_A_CHAIN |= {"mamba": 10, "inline-mamba": 10}
 STEP = {"batch_tokens": 24, "max_requests": 8}
 """Small, so that prompts are cut into chunks and seats run out."""
 SCOPES = "abcdef"
@@ -49,12 +53,12 @@ class Leak(AssertionError):
 class CheckedRig(Rig):
     def __init__(self, **options):
         # The longest request must fit, as vLLM itself checks at its start.
-        self.blocks = BLOCKS + 6 * ("layout" in options)
-        super().__init__(
-            blocks=self.blocks, block_size=BLOCK, max_model_len=64, adapters=True, **STEP | options
-        )
-        self.stamps, self.written, self.bytes_of = {}, {}, {}
-        self.attention_groups = 1 if "mamba" in options.get("layout", ()) else 2
+        self.kinds = options.get("layout", ("full",))
+        self.blocks = BLOCKS + sum(BEYOND_A_CHAIN[kind] for kind in self.kinds)
+        options = {"block_size": BLOCK, **STEP, **options}
+        super().__init__(blocks=self.blocks, max_model_len=64, adapters=True, **options)
+        self.stamps, self.written, self.bytes_of, self.resumed = {}, {}, {}, set()
+        self.cache = self.scheduler.kvscope.cache
 
     def add(self, stamp, tokens, **options):
         request_id = super().add(stamp, tokens, **options)
@@ -65,36 +69,71 @@ class CheckedRig(Rig):
         for block in getattr(plan, wire.BLOCKS_TO_ZERO, ()):
             self.written.pop(block, None)
             self.bytes_of.pop(block, None)
-        for request_id, count in plan.num_scheduled_tokens.items():
+        for copy in plan.kv_cache_block_copies or ():
+            self.written[copy.dst_block_id] = self.written[copy.src_block_id]
+        for request_id in plan.num_scheduled_tokens:
             request = self.scheduler.requests[request_id]
-            end = request.num_computed_tokens
-            tokens = sequence(request, end)
-            for table in self.scheduler.kv_cache_manager.get_block_ids(request_id):
-                for block in table[(end - count) // BLOCK :]:
-                    if block:
-                        self.leave_bytes(block, self.stamps[request_id])
-            # A Mamba layer's blocks hold states and not tokens, and are left to the owner check.
-            for table in self.scheduler.kv_cache_manager.get_block_ids(request_id)[: self.attention_groups]:
-                for index, block in enumerate(table[: -(-end // BLOCK)]):
-                    state = tuple(tokens[: BLOCK * (index + 1)])
-                    if BLOCK * (index + 1) > end - count:
-                        assert block not in self.scheduler.kvscope.cache.public.pinned()
-                        self.written[block] = (state, request_id)
-                    elif block:
-                        self.read(block, state, request_id)
+            start, end, _ = self.span(request, plan)
+            tokens = tuple(sequence(request, end + DRAFTS))
+            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            for number, (group, table) in enumerate(zip(self.cache.layout.groups, tables, strict=True)):
+                for block in filter(
+                    None, table[0 if group.kind == "scratch" else start // group.block_size :]
+                ):
+                    self.leave_bytes(block, self.stamps[request_id])
+                if group.kind == "state":
+                    self.run_states(plan, number, table, request, tokens, start, end)
+                elif group.kind != "scratch":
+                    self.attend(group, table, request_id, tokens, start, end)
+            self.resumed.add((request_id, request.num_preemptions))
         return super().execute(plan)
+
+    def attend(self, group, table, request_id, tokens, start, end):
+        size = group.block_size
+        for index, block in enumerate(table[: -(-end // size)]):
+            if size * index < start and (block or index in group.needs(start, start)):
+                self.read(block, tokens, min(size * (index + 1), start), request_id)
+            if size * (index + 1) > start:
+                self.write(block, tokens[: min(size * (index + 1), end)], request_id)
+
+    def run_states(self, plan, group, table, request, tokens, start, end):
+        """A step saves the state at its end. Among drafts, or inline, it also saves one that it passes."""
+        request_id, size = request.request_id, self.block_size
+        if start and (request_id, request.num_preemptions) not in self.resumed:
+            block = table[(start - 1) // size]
+            assert len(self.written[block][0]) == start, "wrong state"
+            self.read(block, tokens, start, request_id)
+        places = {end: table[(end - 1) // size]}
+        if start < (edge := (end - 1) // size * size):
+            passed = table[edge // size - 1]
+            if request_id in plan.scheduled_spec_decode_tokens:
+                places[edge] = passed
+            elif "inline" in self.kinds[group] and not NEWER:
+                places[self.pool.blocks[passed].block_hash_num_tokens or edge] = passed
+        if inline := (getattr(plan, "mamba_prefill_checkpoints", None) or {}).get(group, {}).get(request_id):
+            places[start + inline[0]] = inline[1]
+            self.leave_bytes(inline[1], self.stamps[request_id])
+        for place, block in places.items():
+            if block:
+                self.write(block, tokens[:place], request_id)
+
+    def write(self, block, state, request_id):
+        assert self.cache.owners[block] is not PUBLIC
+        self.written[block] = (state, request_id)
 
     def leave_bytes(self, block, writer):
         if (before := self.bytes_of.setdefault(block, writer)) != writer:
             raise Leak(f"{writer} computed over what {before} had left")
 
-    def read(self, block, state, reader_id):
+    def read(self, block, tokens, length, reader_id):
         found, writer_id = self.written[block]
         reader, writer = self.stamps[reader_id], self.stamps[writer_id]
-        assert (found, writer.adapter_revision) == (state, reader.adapter_revision), "wrong state"
+        assert found[:length] == tokens[:length], "wrong state"
+        assert writer.adapter_revision == reader.adapter_revision, "wrong state"
         if writer_id == reader_id:
             return
-        declared = writer.warms and any(prefix.tokens[: len(state)] == state for prefix in PREFIXES)
+        depends_on = tokens[: length + (self._method in ("eagle", "mtp"))]
+        declared = writer.warms and any(prefix.tokens[: len(depends_on)] == depends_on for prefix in PREFIXES)
         if reader.bypass or writer.bypass or not (declared or reader == writer):
             raise Leak(f"{reader} read what {writer} wrote")
 
@@ -105,7 +144,7 @@ class Machine(RuleBasedStateMachine):
         self.seen = seen
         self.rig = CheckedRig(**options)
         self.cache = self.rig.scheduler.kvscope.cache
-        self.managed = "budgets" not in self.cache.disabled
+        assert not self.cache.disabled
         self.rules = dict.fromkeys(SCOPES, ScopeRule("0", Budget()))
         self.policy = CachePolicy(self.rules, frozenset("x"), public_share=0.3)
         self.requests = []
@@ -129,6 +168,7 @@ class Machine(RuleBasedStateMachine):
         self.change_budgets(random)
         self.apply(eviction=eviction, public=tuple(PREFIXES[:3]))
         self.rig.warm(PREFIXES[0])
+        assert self.cache.stats().public[PREFIXES[0].key] != "cold"
 
     @rule(random=randoms)
     def send(self, random):
@@ -240,8 +280,6 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def accounts_balance(self):
-        if not self.managed:
-            return
         running, idle = Counter(), Counter()
         empty = set(self.cache.pool.empty)
         for block in self.rig.pool.blocks[1:]:
@@ -256,7 +294,7 @@ class Machine(RuleBasedStateMachine):
         assert self.rig.pool.get_num_free_blocks() == len(self.cache.pool.empty) + idle.total()
         covered = [max(min(each.idle, each.guaranteed - each.running), 0) for each in accounts.values()]
         assert self.cache.pool.protected == sum(covered)
-        assert len(self.cache.public.pinned()) <= 0.3 * BLOCKS
+        assert len(self.cache.public.pinned()) <= 0.3 * self.rig.blocks
         for account in accounts.values():
             assert account.excess <= 0 or not account.idle
 
@@ -322,17 +360,26 @@ def test_no_hit_crosses_a_scope_no_block_leaks_and_every_request_ends(asynchrono
     }
 
 
-@pytest.mark.parametrize("layers", ["window", "mamba"])
-def test_the_same_holds_for_a_hybrid_layout(layers):
-    assert fuzz(examples=EXAMPLES // 4, asynchronous=True, layout=("full", layers)) >= {
-        "private hit",
-        "preempted",
-    }
+def engines():
+    """Every layout once, with the methods and the schedulers in turn; `make test-layouts` runs every mix."""
+    methods = (None, *METHODS)
+    if EVERY_LAYOUT:
+        return list(itertools.product(LAYOUTS, methods, (False, True)))
+    turns = itertools.cycle(itertools.product((True, False), methods[::-1]))
+    return [(layout, method, mode) for layout, (mode, method) in zip(LAYOUTS, turns, strict=False)]
+
+
+@pytest.mark.parametrize(("layout", "method", "asynchronous"), engines())
+def test_the_same_holds_for_every_layout_and_speculative_method(layout, method, asynchronous):
+    if not NEWER and method in ("eagle", "mtp") and "chunk" in str(LAYOUTS[layout]):
+        pytest.skip("0.32 turns its hybrid manager off for these")
+    options = {"asynchronous": asynchronous, "method": method, **LAYOUTS[layout]}
+    assert fuzz(examples=EXAMPLES // 15, shrink=False, **options) >= {"private hit", "cold"}
 
 
 def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch):
     def overwrite_for_good(self, public, request, *args, **kwargs):
-        request.block_hashes[: len(public)] = [node.hash for node in public]
+        request.block_hashes[: len(public)] = [node.hashes[0] for node in public]
         return self._stock_lookup(request, *args, **kwargs)
 
     monkeypatch.setattr(HitCheck, "_lookup_with", overwrite_for_good)

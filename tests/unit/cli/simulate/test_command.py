@@ -131,3 +131,32 @@ def test_the_plot_is_drawn_around_the_chosen_size(simulate, tmp_path):
 def test_it_needs_no_vllm():
     code = "import sys, kvscope.cli.simulate.report; assert not {'vllm', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_models_layers_come_from_its_config(simulate, tmp_path):
+    config = {"text_config": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}}
+    (tmp_path / "config.json").write_text("\ufeff" + json.dumps(config) + "\r\n")
+    lines = [{"input_length": 17, "hash_ids": [0, 1, number, number]} for number in (5, 6, 7)]
+    trace = "\n".join(map(json.dumps, lines))
+    result = json.loads(simulate("--model", str(tmp_path), "--tenants", "1", "--json", trace=trace).stdout)
+    assert result["model"]["kinds"] == ["window", "full"]
+    assert [result[name] * 51 for name in ("stock", "kvscope", "optimal")] == pytest.approx([8, 16, 16])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "Give a model's folder"),
+        ("{", "Invalid JSON"),
+        ("{}", "neither layer_types nor num_hidden_layers"),
+        ('{"layer_types": ["novel"]}', "layers of the type 'novel'"),
+        ('{"layer_types": ["sliding_attention"]}', "size of its layers' window"),
+        ('{"num_hidden_layers": 2, "sliding_window": -1}', "sliding_window"),
+    ],
+)
+def test_a_config_that_cannot_be_read_is_refused_with_the_cause(simulate, tmp_path, config, message):
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    result = simulate("--model", str(tmp_path))
+    assert result.exit_code != 0
+    assert message in f"{result.output}{result.exception}"

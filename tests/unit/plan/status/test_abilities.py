@@ -49,3 +49,9 @@ def test_the_share_of_the_engine_reaches_pods_and_is_not_enforced_by_the_first_r
     sim.serve("a").apply(policy("everyone", cache="chat", tenantSelector={}, budget=budget)).settle()
     assert sim.bundles().bundle.scopes["tenant/a"].budget == Budget(weight=3, max_concurrent=2, max_queued=0)
     assert "fairQueue" in sim.status("SharingPolicy", "everyone", "Stalled")["message"]
+
+
+def test_a_hybrid_models_capacity_shows_for_short_and_for_long_prompts(sim):
+    sim.reports = {"blocks": 100, "block_size": 16, "most_tokens": 9000}
+    capacity = sim.serve().status("CacheNamespace", "chat")["capacity"]
+    assert capacity == {"blocks": 100, "blockSize": 16, "tokens": 1600, "mostTokens": 9000}
