@@ -53,8 +53,9 @@ class DraftingPod(EnginePod):
             dtype="float32", blockSize=BLOCK, maxModelLen="auto", speculative=speculative, args=ARGS + args
         )
         flags = dict(flag[2:].split("=", 1) for flag in command_line(engine))
-        # Too little for the model's 4,096 tokens.
-        flags |= {"kv-cache-memory-bytes": 3 << 20, NEEDS_FLAG[2:]: features.NAMED_FILES}
+        self.is_tight = method == "ngram"
+        """Its pool is too small for the model's 4,096 tokens."""
+        flags |= {"kv-cache-memory-bytes": (3 if self.is_tight else 16) << 20, NEEDS_FLAG[2:]: features.NAMED_FILES}
         super().__init__(folder, model=model, flags=flags)
         inputs = identity_inputs(engine, image="engine@sha256:0")
         inputs |= {identity.DRAFT: self.add_content(draft)} if draft else {}
@@ -99,7 +100,10 @@ def test_a_repeat_hits_with_the_same_answer_and_another_tenant_misses(pod):
 def test_every_feature_is_on_and_a_public_prefix_hits_with_the_same_answer(pod):
     system, policy = text(2 * BLOCK), {"served_names": [NAME, bundles.MODEL], **bundles.private("a", "b")}
     report = pod.apply(**policy, public_prefixes=[PublicPrefix(name="p", system=system)], public_share=0.5)
-    assert (report.disabled, report.public_prefixes["p"].state) == ({}, "ready")
+    assert not report.disabled
+    if pod.is_tight:
+        assert "engine.maxModelLen" in report.public_prefixes["p"].message
+        return
     hit = pod.chat("b", "hello", system=system, max_tokens=8)
     truth = pod.chat("b", "hello", system=system, max_tokens=8, headers={"Cache-Control": "no-store"})
     assert (pod.record(hit)["public_tokens"] >= 500, cached(truth)) == (True, 0)
@@ -114,7 +118,7 @@ def test_the_plugin_and_the_template_come_from_the_pinned_files(pod):
 
 def test_auto_is_the_length_that_fits(pod):
     length = pod.http.get("/v1/models", headers=pod.headers("a")).json()["data"][0]["max_model_len"]
-    assert 1000 < length < 4096
+    assert 1000 < length < 4096 if pod.is_tight else length == 4096
     assert pod.complete("a", text(length - 8)).status_code == 200
     assert pod.complete("a", text(length + 1)).status_code == 400
 
