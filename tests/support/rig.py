@@ -138,7 +138,7 @@ def _speculate(config, method):
     if method:
         config.speculative_config.method = method
         vars(config.speculative_config).pop("speculator_config", None)
-    if NEWER:
+    if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
         config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 
 
@@ -208,7 +208,7 @@ class Rig:
         self.overflowing = set()
         """The requests whose logits hold a NaN."""
         self.stats = None
-        lookahead = [config.num_hash_lookahead_tokens] if NEWER else []
+        lookahead = [config.num_hash_lookahead_tokens] if hasattr(config, "num_hash_lookahead_tokens") else []
         self._hasher = get_request_block_hasher(hash_size, sha256, *lookahead) if caching else None
         self._method = method
         self._rejected = {}

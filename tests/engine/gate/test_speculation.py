@@ -55,7 +55,10 @@ class DraftingPod(EnginePod):
         flags = dict(flag[2:].split("=", 1) for flag in command_line(engine))
         self.is_tight = method == "ngram"
         """Its pool is too small for the model's 4,096 tokens."""
-        flags |= {"kv-cache-memory-bytes": (3 if self.is_tight else 16) << 20, NEEDS_FLAG[2:]: features.NAMED_FILES}
+        flags |= {
+            "kv-cache-memory-bytes": (3 if self.is_tight else 16) << 20,
+            NEEDS_FLAG[2:]: features.NAMED_FILES,
+        }
         super().__init__(folder, model=model, flags=flags)
         inputs = identity_inputs(engine, image="engine@sha256:0")
         inputs |= {identity.DRAFT: self.add_content(draft)} if draft else {}

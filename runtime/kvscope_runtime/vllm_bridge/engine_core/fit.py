@@ -40,7 +40,7 @@ def layout_of(scheduler: Any, patches: Patches) -> Layout:
     size, managers = scheduler.block_size, _managers(scheduler)
     try:
         lookahead = getattr(scheduler, "num_hash_lookahead_tokens", None)
-        if lookahead is None:  # Before 0.35, hashes do not cover it.
+        if lookahead is None:  # In 0.32, hashes do not cover it.
             lookahead = scheduler.num_prefill_lookahead
         groups = tuple(_group(scheduler, number, manager) for number, manager in enumerate(managers))
     except AttributeError as error:

@@ -1,5 +1,6 @@
 """vLLM's own ways of failing to start, and its own words for them."""
 
+import inspect
 import logging
 import multiprocessing
 import sys
@@ -73,8 +74,8 @@ def test_a_context_too_long_for_the_model(tmp_path):
 def test_a_pool_that_is_too_small(monkeypatch, free, words):
     planning = releases.module("vllm.v1.core.kv_cache_planning", "vllm.v1.core.kv_cache_utils")
     check = planning._check_enough_kv_cache_memory
-    if planning.__name__.endswith("utils"):
-        assert words in advice(check, free, lambda: 4 << 20, 4096, lambda _: 992)
+    if "get_needed_memory" in (names := inspect.signature(check).parameters):
+        assert words in advice(check, free, lambda: 4 << 20, 4096, lambda _: 992, *[""] * ("hint" in names))
         return
     config = mock.Mock(model_config=mock.Mock(max_model_len=4096))
     monkeypatch.setattr(planning, "_more_kv_cache_memory_hint", lambda *_, **__: "")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import vllm
 from vllm import SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -19,7 +20,7 @@ from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit
 from kvscope_runtime.vllm_bridge.engine_core import fit
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
-from tests.support.rig import NEWER, Rig, policy, stamp
+from tests.support.rig import Rig, policy, stamp
 
 A, B = stamp("a"), stamp("b")
 HYBRID = ("full", "window")
@@ -467,7 +468,7 @@ def test_a_block_that_depends_on_the_next_token_is_public_only_if_that_token_is(
     rig = build(method=method)
     share(rig, SYSTEM)
     assert rig.cache_stats().public_blocks == 3
-    dropped = 0 if NEWER else 4  # 0.32 computes the last block of every hit again.
+    dropped = 4 * (vllm.__version__ < "0.33")  # 0.32 computes the last block of every hit again.
     assert rig.ask(A, [*SYSTEM.tokens, 1]).public_tokens == 12 - dropped
     assert rig.ask(B, [*SYSTEM.tokens[:12], *text(1)]).public_tokens == 8 - dropped
 

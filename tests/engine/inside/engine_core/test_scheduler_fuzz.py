@@ -108,7 +108,7 @@ class CheckedRig(Rig):
             passed = table[edge // size - 1]
             if request_id in plan.scheduled_spec_decode_tokens:
                 places[edge] = passed
-            elif "inline" in self.kinds[group] and not NEWER:
+            elif "inline" in self.kinds[group] and not hasattr(plan, "mamba_prefill_checkpoints"):
                 places[self.pool.blocks[passed].block_hash_num_tokens or edge] = passed
         if inline := (getattr(plan, "mamba_prefill_checkpoints", None) or {}).get(group, {}).get(request_id):
             places[start + inline[0]] = inline[1]
