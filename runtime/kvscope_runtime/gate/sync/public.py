@@ -23,8 +23,8 @@ from kvscope_runtime.gate.sync.engine import Engine, EngineError
 RENDER_EVERY = 30.0
 _FAILURES = {
     "too-short": "It is shorter than one block, so there is nothing to share.",
-    "too-large": "It does not fit the pool's share for public prefixes, beside a request of the whole context. "
-    "Shorten it, enlarge the cache, or lower engine.maxModelLen.",
+    "too-large": "It does not fit the pool's share for public prefixes, beside a request of the whole "
+    "context. Shorten it, enlarge the cache, or lower engine.maxModelLen.",
 }
 
 
