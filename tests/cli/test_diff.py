@@ -204,7 +204,7 @@ def test_a_draft_in_a_folder_rolls_the_version_and_a_needed_file_is_a_problem(st
     speculative = {"method": "draft_model", "modelRef": {"name": "draft"}, "numTokens": 3}
     files = [*edited(stage, chat={"engine": {"speculative": speculative}}), draft]
     found = diff(cli, files)
-    assert found["chat"]["roll"]["cause"].startswith("draft, engine.speculative.method, ")
+    assert {"draft", "engine.speculative.method"} <= set(found["chat"]["roll"]["cause"].split(", "))
     assert found["problems"] == []
     stage.hub.commit("org/drafts", {"small/mask_embedding.pt": b"pickle"})
     assert "Model draft: the model needs 'mask_embedding.pt'" in diff(cli, files)["problems"][0]

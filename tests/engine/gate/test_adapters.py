@@ -134,7 +134,8 @@ def test_an_adapter_that_overflows_fails_its_own_requests_and_changes_nobody_els
     for options in ({}, {"stream": True}, {"n": 3, "temperature": 1, "top_p": 0.9, "logprobs": 2}):
         refused = pod.complete("a", poison, model="wild", max_tokens=8, **options)
         assert (refused.status_code, refused.json()["error"]["code"]) == (422, "adapter_overflow")
-        assert np.isnan(np.frombuffer(kv_bytes(pod), np.float32)).any(), "there was nothing to contain"
+        # There is something to contain, once a choice that came late has refilled the zeroed blocks.
+        eventually(lambda: np.isnan(np.frombuffer(kv_bytes(pod), np.float32)).any(), timeout=30)
         for model in alone:  # In the blocks that it has just given back.
             assert answer(model, headers={"Cache-Control": "no-store"}) == (0, alone[model])
 

@@ -157,9 +157,8 @@ def read_layers(folder: Path) -> ModelLayers:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Give a model's folder.") from None
     except ValidationError as error:
         problem = error.errors()[0]
-        raise ModelError(
-            f"{path}: {' '.join(map(str, problem['loc'][:1])) or 'it'}: {problem['msg']}."
-        ) from None
+        where = ": ".join(map(str, [path, *problem["loc"][:1]]))
+        raise ModelError(f"{where}: {problem['msg']}.") from None
     except UnicodeDecodeError:
         raise ModelError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ModelError as error:
