@@ -20,6 +20,7 @@ from kvscope.api.base import (
 from kvscope.api.cache_namespace_status import CacheNamespaceStatus
 from kvscope.api.common import Column, KeyReference, ProxyVariable, Reference, Resource
 from kvscope.api.engine import Engine, EngineSpec, Image
+from kvscope.api.offload import Offload
 from kvscope.api.pod_template import ChildMetadata, PodTemplate, Resources
 from kvscope.api.selector import Selector, keeps_labels
 from kvscope.api.tenant import Credentials
@@ -63,6 +64,8 @@ class Cache(ApiModel):
         str, Field(max_length=3), matching("[1-8]?[0-9]%|90%", "must be a share from 0% to 90%")
     ] = "25%"
     """The most of the pool that public prefixes may pin."""
+    offload: Offload = Offload()
+    """Tiers that keep what the pool has no room for."""
 
 
 class PublicPrefix(ApiModel):

@@ -7,7 +7,7 @@ from pydantic import Field
 from kvscope.api.base import ApiModel, Duration, Name, NotNull, Period, Rule, count_or
 from kvscope.api.common import Column, Enforcement, Erasure, Reference, Resource, Status
 from kvscope.api.selector import Selector, keeps_labels
-from kvscope_runtime.contract.bundle import ScopeKind
+from kvscope_runtime.contract.bundle import ScopeKind, TierName
 
 Amount = Annotated[
     int | Annotated[str, Field(max_length=12)],
@@ -30,31 +30,6 @@ def _cel_magnitude(field: str) -> str:
     return f"double(string({field}).replace('%', ''))"
 
 
-class Budget(ApiModel):
-    guaranteed: Amount | None = None
-    """What is never evicted for another's idle blocks: a share of the pool (`25%`) or tokens (`8192`)."""
-    limit: (
-        Annotated[
-            Amount,
-            Rule(
-                f"{_cel_magnitude('self')} > 0.0",
-                magnitude,
-                "must be above zero; to turn reuse off, set scope: None",
-            ),
-        ]
-        | None
-    ) = None
-    """The cap on running and idle blocks together. At it, requests wait, though one always runs."""
-    max_wait: Duration | None = None
-    """How long a request waits at `limit` or `maxConcurrent` before it gets 429; without end by default."""
-    weight: int | None = Field(None, ge=1, le=1000)
-    """Its share of a full engine beside other waiting scopes, in tokens computed; 1 by default."""
-    max_concurrent: int | None = Field(None, ge=1, le=1_000_000)
-    """The requests that may run at once, counting each prompt and choice. Further ones wait."""
-    max_queued: int | None = Field(None, ge=0, le=1_000_000)
-    """The requests that may wait, for any reason, counting each prompt and choice. Further ones get 429."""
-
-
 _WITHIN_LIMIT = Rule(
     "!has(self.guaranteed) || !has(self.limit) || "
     "string(self.guaranteed).endsWith('%') != string(self.limit).endsWith('%') || "
@@ -67,6 +42,43 @@ _WITHIN_LIMIT = Rule(
     ),
     "guaranteed must not exceed limit",
 )
+
+
+def _above_zero(remedy: str) -> Rule:
+    return Rule(f"{_cel_magnitude('self')} > 0.0", magnitude, f"must be above zero; {remedy}")
+
+
+class OffloadBudget(ApiModel):
+    guaranteed: Amount | None = None
+    """What is never evicted from a tier for another's state: a share of each tier, or tokens."""
+    limit: Annotated[Amount, _above_zero("to stay on the device, set retention.maxTier")] | None = None
+    """The most that it holds in each tier."""
+
+
+class Budget(ApiModel):
+    guaranteed: Amount | None = None
+    """What is never evicted for another's idle blocks: a share of the pool (`25%`) or tokens (`8192`)."""
+    limit: Annotated[Amount, _above_zero("to turn reuse off, set scope: None")] | None = None
+    """The cap on running and idle blocks together. At it, requests wait, though one always runs."""
+    max_wait: Duration | None = None
+    """How long a request waits at `limit` or `maxConcurrent` before it gets 429; without end by default."""
+    weight: int | None = Field(None, ge=1, le=1000)
+    """Its share of a full engine beside other waiting scopes, in tokens computed; 1 by default."""
+    max_concurrent: int | None = Field(None, ge=1, le=1_000_000)
+    """The requests that may run at once, counting each prompt and choice. Further ones wait."""
+    max_queued: int | None = Field(None, ge=0, le=1_000_000)
+    """The requests that may wait, for any reason, counting each prompt and choice. Further ones get 429."""
+    offload: Annotated[OffloadBudget, _WITHIN_LIMIT] | None = None
+    """Its part of the memory tier, and of the disk tier."""
+
+
+class Retention(ApiModel):
+    max_idle: Period | None = None
+    """State that no request has used for this long is erased, in every tier."""
+    max_tier: TierName = "Disk"
+    """The farthest that state may go."""
+
+
 _WAITS_AT_LIMIT = Rule(
     "!has(self.maxWait) || has(self.limit) || has(self.maxConcurrent)",
     lambda b: b.max_wait is None or b.limit is not None or b.max_concurrent is not None,
@@ -85,6 +97,8 @@ class SharingPolicySpec(ApiModel):
     """Who reuses whose state: each Tenant alone, the Group together, each Principal alone, or None."""
     budget: Annotated[Budget, _WITHIN_LIMIT, _WAITS_AT_LIMIT] | None = None
     """Applies on each pod to each Tenant, or to a Group as one."""
+    retention: Retention = Retention()
+    """How long and where each scope's state may be kept."""
     rotate_every: Period | None = None
     """Retire each scope's state this often, also while the operator is down."""
     priority: int = Field(0, ge=-1_000_000, le=1_000_000)

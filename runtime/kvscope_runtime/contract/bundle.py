@@ -13,6 +13,7 @@ from kvscope_runtime.contract.files import File
 
 ScopeKind = Literal["Tenant", "Group", "Principal", "None"]
 Eviction = Literal["LRU", "Adaptive"]
+TierName = Literal["Device", "Memory", "Disk"]
 
 
 def key_digest(key: bytes, *, salt: str) -> str:
@@ -27,13 +28,24 @@ class Amount(Document):
     tokens: int | None = None
 
 
+class TierBudget(Document):
+    guaranteed: Amount | None = None
+    limit: Amount | None = None
+
+
 class Budget(Document):
+    """What a scope may hold and do, and for how long."""
+
     guaranteed: Annotated[Amount | None, Needs(features.BUDGETS)] = None
     limit: Annotated[Amount | None, Needs(features.BUDGETS)] = None
     max_wait: Annotated[float | None, Needs(features.BUDGETS)] = None
     weight: Annotated[int, Needs(features.FAIR_QUEUE)] = 1
     max_concurrent: Annotated[int | None, Needs(features.FAIR_QUEUE)] = None
     max_queued: Annotated[int | None, Needs(features.FAIR_QUEUE)] = None
+    offload: TierBudget | None = None
+    """This and `max_tier` need no feature: a pod has no tier unless it has `features.TIERS`."""
+    max_tier: TierName = "Disk"
+    max_idle: Annotated[float | None, Needs(features.EXPIRY)] = None
 
 
 class Scope(Document):

@@ -29,6 +29,8 @@ DRAFT_MODELS = "draftModels"
 SUB_PATHS = "subPaths"
 INCLUDED_FILES = "includedFiles"
 NAMED_FILES = "namedFiles"
+TIERS = "tiers"
+EXPIRY = "expiry"
 
 FIRST_RELEASE = (
     *(PREFIX_CACHE, BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),

@@ -16,7 +16,7 @@ from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.plan.access.sharing import Circle, Sharing
 from kvscope.plan.core.portable import is_portable
 from kvscope.plan.core.world import World
-from kvscope_runtime.contract.bundle import Amount, Budget, Scope
+from kvscope_runtime.contract.bundle import Amount, Budget, Scope, TierBudget
 from kvscope_runtime.contract.encoding import canonical
 
 
@@ -31,7 +31,7 @@ def mark(resource: Resource) -> list[str | None]:
 
 def check_terms(policy: SharingPolicy) -> None:
     """Raises unless a bundle can hold them. They may have been stored under another release's rules."""
-    if not is_portable(_budget(policy.spec.budget).model_dump()):
+    if not is_portable(_budget(policy).model_dump()):
         raise ValueError("the budget is not finite")
 
 
@@ -40,8 +40,7 @@ def draw_scopes(
 ) -> dict[str, Scope]:
     """The scopes that all versions have in common, still without secrets."""
     budgets = {
-        name: _budget(world.policies[name].spec.budget)
-        for name in {c.policy.name for c in sharing.circles.values()}
+        name: _budget(world.policies[name]) for name in {c.policy.name for c in sharing.circles.values()}
     }
     scopes = {}
     for name, circle in sharing.circles.items():
@@ -73,9 +72,9 @@ def _marks(circle: Circle) -> list[list[str | None]]:
     return [mark(circle.policy), *(mark(member) for member in circle.members)]
 
 
-def _budget(budget: sharing_policy.Budget | None) -> Budget:
-    if budget is None:
-        return Budget()
+def _budget(policy: SharingPolicy) -> Budget:
+    budget, retention = policy.spec.budget or sharing_policy.Budget(), policy.spec.retention
+    tiers = budget.offload
     return Budget(
         guaranteed=_amount(budget.guaranteed),
         limit=_amount(budget.limit),
@@ -83,6 +82,9 @@ def _budget(budget: sharing_policy.Budget | None) -> Budget:
         weight=budget.weight or 1,
         max_concurrent=budget.max_concurrent,
         max_queued=budget.max_queued,
+        offload=tiers and TierBudget(guaranteed=_amount(tiers.guaranteed), limit=_amount(tiers.limit)),
+        max_tier=retention.max_tier,
+        max_idle=seconds(retention.max_idle) if retention.max_idle else None,
     )
 
 
