@@ -440,6 +440,42 @@ spec:
                     - message: must be a share from 0% to 90%
                       rule: self.matches(r'^([1-8]?[0-9]%|90%)$')
                     default: 25%
+                  offload:
+                    properties:
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 24
+                        x-kubernetes-validations:
+                        - message: must be a quantity such as 1Gi, 500M or 1e9
+                          rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
+                        - message: must be 1Mi or more, with a unit such as Gi; to turn the tier off, leave it out
+                          rule: '!isQuantity(string(self)) || !quantity(string(self)).isLessThan(quantity(''1Mi''))'
+                        description: Host memory for each pod, which is added to its memory request and limit.
+                      disk:
+                        properties:
+                          size:
+                            x-kubernetes-int-or-string: true
+                            maxLength: 24
+                            description: 'The most that the files may take: for each pod, or on a claim for all
+                              of them together.'
+                            x-kubernetes-validations:
+                            - message: must be a quantity such as 1Gi, 500M or 1e9
+                              rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
+                            - message: must be 1Mi or more, with a unit such as Gi; to turn the tier off, leave
+                                it out
+                              rule: '!isQuantity(string(self)) || !quantity(string(self)).isLessThan(quantity(''1Mi''))'
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                            description: A claim that outlives pods, ReadWriteMany for several nodes; each pod's
+                              scratch volume by default.
+                        required:
+                        - size
+                        type: object
+                        description: Encrypted files.
+                    type: object
+                    description: Tiers that keep what the pool has no room for.
                 type: object
                 description: The size of the pool and how it is evicted.
                 default: {}

@@ -199,6 +199,32 @@ spec:
                     type: integer
                     description: The requests that may wait, for any reason, counting each prompt and choice. Further
                       ones get 429.
+                  offload:
+                    properties:
+                      guaranteed:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 12
+                        x-kubernetes-validations:
+                        - message: must be a share from 0% to 100%, or a number of tokens
+                          rule: 'type(self) == int ? self >= 0 : self.matches(r''^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$'')'
+                        description: 'What is never evicted from a tier for another''s state: a share of each tier,
+                          or tokens.'
+                      limit:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 12
+                        x-kubernetes-validations:
+                        - message: must be a share from 0% to 100%, or a number of tokens
+                          rule: 'type(self) == int ? self >= 0 : self.matches(r''^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$'')'
+                        - message: must be above zero; to stay on the device, set retention.maxTier
+                          rule: double(string(self).replace('%', '')) > 0.0
+                        description: The most that it holds in each tier.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: guaranteed must not exceed limit
+                      rule: '!has(self.guaranteed) || !has(self.limit) || string(self.guaranteed).endsWith(''%'')
+                        != string(self.limit).endsWith(''%'') || double(string(self.guaranteed).replace(''%'', ''''))
+                        <= double(string(self.limit).replace(''%'', ''''))'
+                    description: Its part of the memory tier, and of the disk tier.
                 type: object
                 x-kubernetes-validations:
                 - message: guaranteed must not exceed limit
@@ -208,6 +234,28 @@ spec:
                 - message: maxWait needs a limit or maxConcurrent to wait at
                   rule: '!has(self.maxWait) || has(self.limit) || has(self.maxConcurrent)'
                 description: Applies on each pod to each Tenant, or to a Group as one.
+              retention:
+                properties:
+                  maxIdle:
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                    - message: must be 1s or longer
+                      rule: duration(self) >= duration('1s')
+                    description: State that no request has used for this long is erased, in every tier.
+                  maxTier:
+                    description: The farthest that state may go.
+                    enum:
+                    - Device
+                    - Memory
+                    - Disk
+                    type: string
+                    default: Disk
+                type: object
+                description: How long and where each scope's state may be kept.
+                default: {}
               rotateEvery:
                 maxLength: 24
                 type: string

@@ -1702,6 +1702,32 @@ spec:
                     type: integer
                     description: The requests that may wait, for any reason, counting each prompt and choice. Further
                       ones get 429.
+                  offload:
+                    properties:
+                      guaranteed:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 12
+                        x-kubernetes-validations:
+                        - message: must be a share from 0% to 100%, or a number of tokens
+                          rule: 'type(self) == int ? self >= 0 : self.matches(r''^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$'')'
+                        description: 'What is never evicted from a tier for another''s state: a share of each tier,
+                          or tokens.'
+                      limit:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 12
+                        x-kubernetes-validations:
+                        - message: must be a share from 0% to 100%, or a number of tokens
+                          rule: 'type(self) == int ? self >= 0 : self.matches(r''^([0-9]{1,10}|(100|[0-9]{1,2}(\.[0-9]{1,4})?)%)$'')'
+                        - message: must be above zero; to stay on the device, set retention.maxTier
+                          rule: double(string(self).replace('%', '')) > 0.0
+                        description: The most that it holds in each tier.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: guaranteed must not exceed limit
+                      rule: '!has(self.guaranteed) || !has(self.limit) || string(self.guaranteed).endsWith(''%'')
+                        != string(self.limit).endsWith(''%'') || double(string(self.guaranteed).replace(''%'', ''''))
+                        <= double(string(self.limit).replace(''%'', ''''))'
+                    description: Its part of the memory tier, and of the disk tier.
                 type: object
                 x-kubernetes-validations:
                 - message: guaranteed must not exceed limit
@@ -1711,6 +1737,28 @@ spec:
                 - message: maxWait needs a limit or maxConcurrent to wait at
                   rule: '!has(self.maxWait) || has(self.limit) || has(self.maxConcurrent)'
                 description: Applies on each pod to each Tenant, or to a Group as one.
+              retention:
+                properties:
+                  maxIdle:
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration in ms, s, m or h, such as 30s or 1h30m
+                      rule: self.matches(r'^((([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h))+)$')
+                    - message: must be 1s or longer
+                      rule: duration(self) >= duration('1s')
+                    description: State that no request has used for this long is erased, in every tier.
+                  maxTier:
+                    description: The farthest that state may go.
+                    enum:
+                    - Device
+                    - Memory
+                    - Disk
+                    type: string
+                    default: Disk
+                type: object
+                description: How long and where each scope's state may be kept.
+                default: {}
               rotateEvery:
                 maxLength: 24
                 type: string
@@ -2331,6 +2379,42 @@ spec:
                     - message: must be a share from 0% to 90%
                       rule: self.matches(r'^([1-8]?[0-9]%|90%)$')
                     default: 25%
+                  offload:
+                    properties:
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 24
+                        x-kubernetes-validations:
+                        - message: must be a quantity such as 1Gi, 500M or 1e9
+                          rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
+                        - message: must be 1Mi or more, with a unit such as Gi; to turn the tier off, leave it out
+                          rule: '!isQuantity(string(self)) || !quantity(string(self)).isLessThan(quantity(''1Mi''))'
+                        description: Host memory for each pod, which is added to its memory request and limit.
+                      disk:
+                        properties:
+                          size:
+                            x-kubernetes-int-or-string: true
+                            maxLength: 24
+                            description: 'The most that the files may take: for each pod, or on a claim for all
+                              of them together.'
+                            x-kubernetes-validations:
+                            - message: must be a quantity such as 1Gi, 500M or 1e9
+                              rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
+                            - message: must be 1Mi or more, with a unit such as Gi; to turn the tier off, leave
+                                it out
+                              rule: '!isQuantity(string(self)) || !quantity(string(self)).isLessThan(quantity(''1Mi''))'
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                            description: A claim that outlives pods, ReadWriteMany for several nodes; each pod's
+                              scratch volume by default.
+                        required:
+                        - size
+                        type: object
+                        description: Encrypted files.
+                    type: object
+                    description: Tiers that keep what the pool has no room for.
                 type: object
                 description: The size of the pool and how it is evicted.
                 default: {}
