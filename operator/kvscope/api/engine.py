@@ -191,7 +191,11 @@ class EngineSpec(ApiModel):
     block_size: int | None = Field(None, ge=1, le=8192)
     """Tokens in a cache block; vLLM's choice by default."""
     tensor_parallel_size: int = Field(1, ge=1, le=64)
-    """The GPUs over which one pod splits the model; request as many in `resources`."""
+    """The GPUs over which each layer is split."""
+    pipeline_parallel_size: int = Field(1, ge=1, le=64)
+    """The stages into which the layers are split. An engine takes this times `tensorParallelSize` GPUs."""
+    nodes: int = Field(1, ge=1, le=64)
+    """The pods that make up one engine. They share its GPUs evenly; request one pod's in `resources`."""
     max_model_len: Length | None = None
     """The longest sequence, as `4096` or `32K`; `auto` for the longest that fits. The model's by default."""
     speculative: Annotated[Speculative, _HAS_ITS_DRAFT, _NO_IDLE_DRAFT] | None = None
@@ -218,5 +222,10 @@ Engine = Annotated[
         "!has(self.maxCpuLoras) || (self.maxLoras > 0 && self.maxCpuLoras >= self.maxLoras)",
         lambda e: e.max_cpu_loras is None or 0 < e.max_loras <= e.max_cpu_loras,
         "maxCpuLoras needs maxLoras, and must not be below it",
+    ),
+    Rule(
+        "self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0",
+        lambda e: e.tensor_parallel_size * e.pipeline_parallel_size % e.nodes == 0,
+        "nodes must divide tensorParallelSize times pipelineParallelSize; set pipelineParallelSize to nodes",
     ),
 ]

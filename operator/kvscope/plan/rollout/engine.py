@@ -8,7 +8,7 @@ from kvscope.api.model import ResolvedModel
 from kvscope.plan.core.lookups import files_of
 from kvscope.plan.core.stored import Version
 from kvscope.plan.core.verdicts import Blocked, stalled
-from kvscope.plan.rollout import speculation
+from kvscope.plan.rollout import spanning, speculation
 from kvscope.plan.rollout.flags import extra_flags, keys_of, value_of
 from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import engine_releases as releases
@@ -35,7 +35,7 @@ def check(engine: EngineSpec) -> None:
         raise _invalid(
             f"spec.engine.maxModelLen: that is {length:,} tokens; give 1 to {MAX_LENGTH:,}, or auto"
         )
-    for mistake in speculation.mistakes(engine):
+    for mistake in (*speculation.mistakes(engine), *spanning.mistakes(engine)):
         raise _invalid(mistake)
 
 
@@ -90,9 +90,9 @@ def identity_inputs(engine: EngineSpec, *, image: str) -> dict[str, str]:
         identity.KV_CACHE_DTYPE: engine.kv_cache_dtype,
         identity.QUANTIZATION: engine.quantization,
         identity.BLOCK_SIZE: engine.block_size,
-        identity.TENSOR_PARALLEL_SIZE: engine.tensor_parallel_size
-        if engine.tensor_parallel_size > 1
-        else None,
+        identity.TENSOR_PARALLEL_SIZE: _several(engine.tensor_parallel_size),
+        identity.PIPELINE_PARALLEL_SIZE: _several(engine.pipeline_parallel_size),
+        identity.NODES: _several(engine.nodes),
         identity.MAX_MODEL_LEN: _length(engine),
         identity.SPECULATIVE_METHOD: engine.speculative and engine.speculative.method,
         identity.SPECULATIVE_TOKENS: engine.speculative and engine.speculative.num_tokens,
@@ -118,6 +118,8 @@ def command_line(engine: EngineSpec) -> list[str]:
         "quantization": engine.quantization,
         "block-size": engine.block_size,
         "tensor-parallel-size": engine.tensor_parallel_size,
+        "pipeline-parallel-size": _several(engine.pipeline_parallel_size),
+        "nnodes": _several(engine.nodes),
         "max-model-len": _length(engine),
         "spec-method": engine.speculative and engine.speculative.method,
         "spec-tokens": engine.speculative and engine.speculative.num_tokens,
@@ -132,6 +134,10 @@ def command_line(engine: EngineSpec) -> list[str]:
     for flag in extra_flags(engine):
         args += ["=".join(flag.words)] if len(flag.words) == 2 else flag.words
     return args
+
+
+def _several(count: int) -> int | None:
+    return count if count > 1 else None
 
 
 def _length(engine: EngineSpec) -> int | None:

@@ -45,11 +45,16 @@ _IDENTITY_FLAGS = {
     identity.QUANTIZATION: "quantization",
     identity.BLOCK_SIZE: "block_size",
     identity.TENSOR_PARALLEL_SIZE: "tensor_parallel_size",
+    identity.NODES: "nnodes",
     identity.MAX_MODEL_LEN: "max_model_len",
     identity.MAX_LORA_RANK: "max_lora_rank",
 }
-# Without `engine.speculative`, these may be among `engine.args`.
-_SPECULATIVE_FLAGS = {identity.SPECULATIVE_METHOD: "spec_method", identity.SPECULATIVE_TOKENS: "spec_tokens"}
+# Without their fields, these may be among `engine.args`.
+_OPTIONAL_FLAGS = {
+    identity.SPECULATIVE_METHOD: "spec_method",
+    identity.SPECULATIVE_TOKENS: "spec_tokens",
+    identity.PIPELINE_PARALLEL_SIZE: "pipeline_parallel_size",
+}
 
 
 def prepare_environment(variables: MutableMapping[str, str]) -> None:
@@ -118,7 +123,7 @@ def _speculative_config(args: Namespace) -> dict[str, Any]:
 
 
 def check_identity(args: Namespace, inputs: Mapping[str, str]) -> None:
-    declared = {key: name for key, name in _SPECULATIVE_FLAGS.items() if key in inputs}
+    declared = {key: name for key, name in _OPTIONAL_FLAGS.items() if key in inputs}
     for key, name in (_IDENTITY_FLAGS | declared).items():
         value = getattr(args, name)
         if str(value) != inputs[key] if key in inputs else name in args.kvscope_given:
