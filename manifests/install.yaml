@@ -2095,7 +2095,21 @@ spec:
                     type: integer
                     description: Tokens in a cache block; vLLM's choice by default.
                   tensorParallelSize:
-                    description: The GPUs over which one pod splits the model; request as many in `resources`.
+                    description: The GPUs over which each layer is split.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  pipelineParallelSize:
+                    description: The stages into which the layers are split. An engine takes this times `tensorParallelSize`
+                      GPUs.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  nodes:
+                    description: The pods that make up one engine. They share its GPUs evenly; request one pod's
+                      in `resources`.
                     maximum: 64
                     minimum: 1
                     type: integer
@@ -2178,10 +2192,10 @@ spec:
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--dtype'', ''--kv-cache-dtype'',
                           ''--quantization'', ''--block-size'', ''--tensor-parallel-size'', ''--max-model-len'',
                           ''--enable-lora'', ''--max-loras'', ''--max-cpu-loras'', ''--max-lora-rank'', ''--kv-cache-memory-bytes'',
-                          ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--no-enable-lora'', ''--served-model-name'',
-                          ''--model'', ''--tokenizer'', ''--revision'', ''--code-revision'', ''--tokenizer-revision'',
-                          ''--hf-config-path'', ''--hf-token'', ''--lora-modules'', ''--default-mm-loras'', ''--api-key'',
-                          ''--disable-lora''])'
+                          ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--nnodes'', ''--no-enable-lora'',
+                          ''--served-model-name'', ''--model'', ''--tokenizer'', ''--revision'', ''--code-revision'',
+                          ''--tokenizer-revision'', ''--hf-config-path'', ''--hf-token'', ''--lora-modules'', ''--default-mm-loras'',
+                          ''--api-key'', ''--disable-lora'']) || self.replace(''_'', ''-'') in [''--nnodes'', ''--nnodes=1'']'
                       - message: 'remove this flag: it is set by kvscope, which needs it to isolate callers'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--host'', ''--port'',
                           ''--uds'', ''--root-path'', ''--middleware'', ''--scheduler-cls'', ''--enable-prefix-caching'',
@@ -2205,9 +2219,8 @@ spec:
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--api-server-count'',
                           ''--data-parallel-size'', ''--data-parallel-size-local'', ''--data-parallel-rank'', ''--data-parallel-start-rank'',
                           ''--data-parallel-external-lb'', ''--data-parallel-hybrid-lb'', ''--data-parallel-multi-port-external-lb'',
-                          ''--enable-elastic-ep'', ''--nnodes'']) || self.replace(''_'', ''-'') in [''--api-server-count'',
-                          ''--api-server-count=1'', ''--data-parallel-size'', ''--data-parallel-size=1'', ''--nnodes'',
-                          ''--nnodes=1'']'
+                          ''--enable-elastic-ep'']) || self.replace(''_'', ''-'') in [''--api-server-count'', ''--api-server-count=1'',
+                          ''--data-parallel-size'', ''--data-parallel-size=1'']'
                       - message: 'remove this flag: it would run a caller''s own template or tensors'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--trust-request-chat-template'',
                           ''--enable-prompt-embeds''])'
@@ -2288,6 +2301,9 @@ spec:
                 x-kubernetes-validations:
                 - message: maxCpuLoras needs maxLoras, and must not be below it
                   rule: '!has(self.maxCpuLoras) || (self.maxLoras > 0 && self.maxCpuLoras >= self.maxLoras)'
+                - message: nodes must divide tensorParallelSize times pipelineParallelSize; set pipelineParallelSize
+                    to nodes
+                  rule: self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0
                 default: {}
               runtime:
                 properties:
