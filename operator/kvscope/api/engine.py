@@ -196,6 +196,8 @@ class EngineSpec(ApiModel):
     """The stages into which the layers are split. An engine takes this times `tensorParallelSize` GPUs."""
     nodes: int = Field(1, ge=1, le=64)
     """The pods that make up one engine. They share its GPUs evenly; request one pod's in `resources`."""
+    data_parallel_size: int = Field(1, ge=1, le=64)
+    """Ranks, each with a pool of its own. They multiply the GPUs that an engine takes."""
     max_model_len: Length | None = None
     """The longest sequence, as `4096` or `32K`; `auto` for the longest that fits. The model's by default."""
     speculative: Annotated[Speculative, _HAS_ITS_DRAFT, _NO_IDLE_DRAFT] | None = None

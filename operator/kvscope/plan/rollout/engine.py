@@ -52,6 +52,8 @@ def needed_to_start(engine: EngineSpec, version: Version) -> Iterator[str]:
     pinned = [*files_of(model), *(files_of(model.tokenizer) if model.tokenizer else ())]
     named = [value_of(name, flags) for name in options.PATH_FLAGS]
     nested = keys_of("structured-outputs-config", flags).get("reasoning_parser_plugin")
+    if engine.data_parallel_size > 1:
+        yield features.RANKS
     if version.draft:
         yield features.DRAFT_MODELS
     if any(part_of(file.path) is None for file in model.files):
@@ -93,6 +95,7 @@ def identity_inputs(engine: EngineSpec, *, image: str) -> dict[str, str]:
         identity.TENSOR_PARALLEL_SIZE: _several(engine.tensor_parallel_size),
         identity.PIPELINE_PARALLEL_SIZE: _several(engine.pipeline_parallel_size),
         identity.NODES: _several(engine.nodes),
+        identity.DATA_PARALLEL_SIZE: _several(engine.data_parallel_size),
         identity.MAX_MODEL_LEN: _length(engine),
         identity.SPECULATIVE_METHOD: engine.speculative and engine.speculative.method,
         identity.SPECULATIVE_TOKENS: engine.speculative and engine.speculative.num_tokens,
@@ -120,6 +123,7 @@ def command_line(engine: EngineSpec) -> list[str]:
         "tensor-parallel-size": engine.tensor_parallel_size,
         "pipeline-parallel-size": _several(engine.pipeline_parallel_size),
         "nnodes": _several(engine.nodes),
+        "data-parallel-size": _several(engine.data_parallel_size),
         "max-model-len": _length(engine),
         "spec-method": engine.speculative and engine.speculative.method,
         "spec-tokens": engine.speculative and engine.speculative.num_tokens,

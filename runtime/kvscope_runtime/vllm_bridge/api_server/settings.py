@@ -46,6 +46,7 @@ _IDENTITY_FLAGS = {
     identity.BLOCK_SIZE: "block_size",
     identity.TENSOR_PARALLEL_SIZE: "tensor_parallel_size",
     identity.NODES: "nnodes",
+    identity.DATA_PARALLEL_SIZE: "data_parallel_size",
     identity.MAX_MODEL_LEN: "max_model_len",
     identity.MAX_LORA_RANK: "max_lora_rank",
 }

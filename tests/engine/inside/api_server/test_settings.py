@@ -22,7 +22,7 @@ from tests.support.content import version_of
         ("--kv-events-config.enable_kv_cache_events=true", "--kv-events-config"),
         ("--enable_log_requests", "prompts to the log"),
         ("--scheduler-c=my.Scheduler", "--scheduler-cls is set by kvscope"),
-        ("-dp=2", "--data-parallel-size"),
+        ("-dpl=2", "--data-parallel-size-local"),
         ("--enable-prompt-embeds", "--enable-prompt-embeds"),
         ("--config=more.yaml", "unseen"),
         ("--prefix-caching-hash-algo=xxhash", "--prefix-caching-hash-algo is set by kvscope"),
@@ -50,6 +50,8 @@ def test_flags_must_be_the_identitys():
     settings.check_identity(settings.parse(["--block-size=32", "--max-lora-rank=16"]), inputs)
     with pytest.raises(Unfit, match="block_size=64"):
         settings.check_identity(settings.parse(["--block-size=64"]), inputs)
+    with pytest.raises(Unfit, match="dataParallelSize=unset"):
+        settings.check_identity(settings.parse(["--block-size=32", "-dp=2"]), inputs)
     with pytest.raises(Unfit, match="dtype=unset"):
         settings.check_identity(settings.parse(["--block-size=32", "--dtype=float16"]), inputs)
 

@@ -65,6 +65,7 @@ INPUTS = [
     ("engine.quantization", engine(quantization="awq")),
     ("engine.blockSize", engine(blockSize=64)),
     ("engine.tensorParallelSize", engine(tensorParallelSize=2)),
+    ("engine.dataParallelSize", engine(dataParallelSize=2)),
     ("engine.maxModelLen", engine(maxModelLen=2048)),
     ("engine.maxLoraRank", engine(maxLoraRank=64)),
     ("engine.args.pipeline-parallel-size", engine(args=[*ARGS, "--pipeline-parallel-size=2"])),
