@@ -2114,6 +2114,12 @@ spec:
                     minimum: 1
                     type: integer
                     default: 1
+                  dataParallelSize:
+                    description: Ranks, each with a pool of its own. They multiply the GPUs that an engine takes.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    default: 1
                   maxModelLen:
                     x-kubernetes-int-or-string: true
                     maxLength: 16
@@ -2192,10 +2198,11 @@ spec:
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--dtype'', ''--kv-cache-dtype'',
                           ''--quantization'', ''--block-size'', ''--tensor-parallel-size'', ''--max-model-len'',
                           ''--enable-lora'', ''--max-loras'', ''--max-cpu-loras'', ''--max-lora-rank'', ''--kv-cache-memory-bytes'',
-                          ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--nnodes'', ''--no-enable-lora'',
-                          ''--served-model-name'', ''--model'', ''--tokenizer'', ''--revision'', ''--code-revision'',
-                          ''--tokenizer-revision'', ''--hf-config-path'', ''--hf-token'', ''--lora-modules'', ''--default-mm-loras'',
-                          ''--api-key'', ''--disable-lora'']) || self.replace(''_'', ''-'') in [''--nnodes'', ''--nnodes=1'']'
+                          ''--shutdown-timeout'', ''--ssl-certfile'', ''--ssl-keyfile'', ''--nnodes'', ''--data-parallel-size'',
+                          ''--no-enable-lora'', ''--served-model-name'', ''--model'', ''--tokenizer'', ''--revision'',
+                          ''--code-revision'', ''--tokenizer-revision'', ''--hf-config-path'', ''--hf-token'', ''--lora-modules'',
+                          ''--default-mm-loras'', ''--api-key'', ''--disable-lora'']) || self.replace(''_'', ''-'')
+                          in [''--data-parallel-size'', ''--data-parallel-size=1'', ''--nnodes'', ''--nnodes=1'']'
                       - message: 'remove this flag: it is set by kvscope, which needs it to isolate callers'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--host'', ''--port'',
                           ''--uds'', ''--root-path'', ''--middleware'', ''--scheduler-cls'', ''--enable-prefix-caching'',
@@ -2215,12 +2222,12 @@ spec:
                       - message: 'remove this flag: it would write prompts to the log'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--enable-log-requests'',
                           ''--enable-log-outputs''])'
-                      - message: 'remove this flag: it starts several servers or engines in one pod; use replicas'
+                      - message: 'remove this flag: it lays out servers or ranks in a way that the gate does not
+                          cover; use replicas or engine.dataParallelSize'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--api-server-count'',
-                          ''--data-parallel-size'', ''--data-parallel-size-local'', ''--data-parallel-rank'', ''--data-parallel-start-rank'',
+                          ''--data-parallel-size-local'', ''--data-parallel-rank'', ''--data-parallel-start-rank'',
                           ''--data-parallel-external-lb'', ''--data-parallel-hybrid-lb'', ''--data-parallel-multi-port-external-lb'',
-                          ''--enable-elastic-ep'']) || self.replace(''_'', ''-'') in [''--api-server-count'', ''--api-server-count=1'',
-                          ''--data-parallel-size'', ''--data-parallel-size=1'']'
+                          ''--enable-elastic-ep'']) || self.replace(''_'', ''-'') in [''--api-server-count'', ''--api-server-count=1'']'
                       - message: 'remove this flag: it would run a caller''s own template or tensors'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--trust-request-chat-template'',
                           ''--enable-prompt-embeds''])'
