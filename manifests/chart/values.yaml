@@ -31,11 +31,9 @@ replicas: 1
 resources:
   requests: {cpu: 100m, memory: 256Mi}
   limits: {memory: 1Gi}
-# On OpenShift, set runAsUser and runAsGroup to null.
+# Names no user, so that OpenShift can assign one. Elsewhere it is the image's, 65532.
 podSecurityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 podLabels: {}
 podAnnotations: {}

@@ -83,7 +83,7 @@ class PodSpec(ApiModel):
     image_pull_secrets: tuple[Reference, ...] = ()
     """As in a pod. Those labelled `kvscope.dev/watch` also resolve the engine image's tag."""
     security_context: Free | None = None
-    """Replaces the pod's default, which runs as user and group 65532."""
+    """Replaces the pod's default, which runs as user and group 65532, or as those that OpenShift assigns."""
     host_aliases: tuple[Free, ...] = ()
     """As in a pod."""
     dns_config: Free | None = None

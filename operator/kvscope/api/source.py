@@ -33,6 +33,8 @@ class SourceJob(ApiModel):
     """As in a pod; needed when the claim is attached to a tainted node."""
     image_pull_secrets: tuple[Reference, ...] = ()
     """As in a pod."""
+    security_context: Free | None = None
+    """Replaces the pod's default, for a claim that only a certain user or group can read."""
     env: tuple[ProxyVariable, ...] = Field((), max_length=3)
     """The egress proxy through which the Job reaches the source."""
     timeout: Period = "2h"

@@ -29,7 +29,7 @@ from kvscope.controllers.traces import trace_of
 from kvscope.controllers.watches import WatchHealth
 from kvscope.plan.core.faults import Faults
 from kvscope.plan.core.verdicts import Verdict
-from kvscope.plan.core.world import Defaults, World
+from kvscope.plan.core.world import World
 from kvscope.plan.core.writes import Write
 from kvscope.plan.namespace import Plan, plan_namespace
 
@@ -201,7 +201,7 @@ class Reconciler:
         world = World(
             namespace=self._namespace,
             now=time.time(),
-            defaults=Defaults(context.settings.engine_image, context.settings.runtime_image),
+            defaults=context.settings.defaults,
             root_key=context.root_key.value,
             draw=partial(secrets.token_hex, 8),
             contacts=dict(self._confirmer.contacts),

@@ -60,9 +60,8 @@ class Resolvers:
             allowed_endpoints=self._settings.allowed_endpoints,
         )
         if needs_job(request):
-            image = self._settings.runtime_image
             return await resolve_in_job(
-                self._kube, namespace, lookup, request, previous=previous, image=image
+                self._kube, namespace, lookup, request, previous=previous, defaults=self._settings.defaults
             )
         return await self._in_thread(source.origin, partial(resolve, request, previous=previous))
 

@@ -41,6 +41,8 @@ async def run(settings: Settings) -> None:
         kube = await Kube.connect()
         stack.push_async_callback(kube.close)
         await _require_crds(kube)
+        if settings.assigned_users is None:
+            settings = settings.model_copy(update={"assigned_users": await _is_openshift(kube)})
         await stack.enter_async_context(server.serving(settings.http_address, health))
         duties = []
         if settings.leader_election:
@@ -101,6 +103,11 @@ async def _require_crds(kube: Kube) -> None:
             return
         await asyncio.sleep(1)
     raise CrdsMissing("the kvscope CRDs are not installed; run: kubectl apply --server-side -f crds/")
+
+
+async def _is_openshift(kube: Kube) -> bool:
+    groups = (await kube.json("GET", "/apis"))["groups"]
+    return any(group["name"] == "security.openshift.io" for group in groups)
 
 
 async def _first_of(*work: Coroutine[Any, Any, Any]) -> None:

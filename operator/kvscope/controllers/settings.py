@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from kvscope.plan.core.world import Defaults
+
 
 def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
@@ -22,7 +24,9 @@ class Settings(BaseSettings):
     """Empty for the whole cluster."""
     runtime_image: str = Field(min_length=1)
     """The kvscope image that pods and Jobs run; usually the operator's own."""
-    engine_image: str = "vllm/vllm-openai:v0.36.0"
+    engine_image: str = "docker.io/vllm/vllm-openai:v0.36.0"
+    assigned_users: bool | None = None
+    """Whether the cluster gives pods their user and group. By default, whether it is OpenShift."""
     allowed_endpoints: Words = ("*",)
     """`host[:port]` patterns of the hubs, registries, stores and issuers that users may name."""
     plain_http_registries: Words = ()
@@ -36,3 +40,7 @@ class Settings(BaseSettings):
     """How often everything is read again, in case a watch has missed something."""
     log_format: Literal["json", "text"] = "json"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults(self.engine_image, self.runtime_image, bool(self.assigned_users))

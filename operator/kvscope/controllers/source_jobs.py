@@ -9,8 +9,8 @@ from kvscope.api.base import seconds
 from kvscope.api.source import SourceJob
 from kvscope.controllers.kube import Kube, path_of
 from kvscope.plan.core.lookups import ContentLookup
-from kvscope.plan.core.world import Child, Manifest
-from kvscope.plan.rollout import pods
+from kvscope.plan.core.world import Child, Defaults, Manifest
+from kvscope.plan.rollout import platforms, pods
 from kvscope.plan.status.health import pod_trouble
 from kvscope.sources.job import ENV_JOB_INPUT, JobInput, parse_result
 from kvscope.sources.protocol import SourceError, SourceRequest
@@ -27,11 +27,11 @@ async def resolve_in_job(
     request: SourceRequest,
     *,
     previous: Artifact | None,
-    image: str,
+    defaults: Defaults,
 ) -> Artifact:
     # Named for the question, so that a retry or a new operator takes up a hash that is under way.
     name = f"kvscope-resolve-{lookup.key[:16]}"
-    job = await kube.get("Job", namespace, name) or await kube.create(_job(name, namespace, lookup, image))
+    job = await kube.get("Job", namespace, name) or await kube.create(_job(name, namespace, lookup, defaults))
     if lookup.owner["uid"] not in Child(job).owners:
         raise SourceError("NameTaken", f"Job {name} is not kvscope's; delete it", stalled=True)
     await kube.apply(_input(job, JobInput(request=request, previous=previous)))
@@ -65,7 +65,7 @@ async def _finished_pod(kube: Kube, job: Manifest) -> Child:
             )
 
 
-def _job(name: str, namespace: str, lookup: ContentLookup, image: str) -> Manifest:
+def _job(name: str, namespace: str, lookup: ContentLookup, defaults: Defaults) -> Manifest:
     options = lookup.source.job or SourceJob()
     placement = {key: value for key, value in options.declared().items() if key not in ("timeout", "env")}
     mounts = [pods.mount("input", "/kvscope/input"), pods.mount("tmp", "/tmp", writable=True)]
@@ -79,7 +79,7 @@ def _job(name: str, namespace: str, lookup: ContentLookup, image: str) -> Manife
         volumes.append(pods.volume("claim", persistentVolumeClaim={"claimName": claim, "readOnly": True}))
     container = pods.container(
         "resolve",
-        image=image,
+        image=defaults.runtime_image,
         command=["python", "-m", "kvscope.sources.job"],
         env={
             **pods.variables(options.env),
@@ -97,15 +97,16 @@ def _job(name: str, namespace: str, lookup: ContentLookup, image: str) -> Manife
             "activeDeadlineSeconds": math.ceil(seconds(options.timeout)),
             "ttlSecondsAfterFinished": 120,
             "template": {
+                "metadata": {"annotations": platforms.JOB_ANNOTATIONS},
                 "spec": {
+                    "securityContext": platforms.pod_security(assigned_users=defaults.assigned_users),
                     **placement,
                     "restartPolicy": "Never",
                     "automountServiceAccountToken": False,
                     "enableServiceLinks": False,
-                    "securityContext": pods.POD_SECURITY,
                     "containers": [container],
                     "volumes": volumes,
-                }
+                },
             },
         },
     }

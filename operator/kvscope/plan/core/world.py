@@ -26,6 +26,8 @@ Manifest = dict[str, Any]
 class Defaults:
     engine_image: str
     runtime_image: str
+    assigned_users: bool = False
+    """The cluster gives pods their user and group."""
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,11 @@ from kvscope.api.engine import Variable
 from kvscope.api.pod_template import VOLUME_PREFIX, Resources
 from kvscope.plan.core.stored import RollRecord
 from kvscope.plan.core.world import Manifest
+from kvscope.plan.rollout import platforms
 from kvscope.plan.rollout.engine import command_line, needed_to_start
 from kvscope_runtime.contract import pod
 from kvscope_runtime.contract.encoding import short
 
-USER = 65532
-POD_SECURITY = {
-    "runAsNonRoot": True,
-    "runAsUser": USER,
-    "runAsGroup": USER,
-    "fsGroup": USER,
-    "fsGroupChangePolicy": "OnRootMismatch",
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 CLAIMS_DIR = "/kvscope/claims"
 
 # Endpoints take a moment to drop a stopping pod, and it must still accept what is sent meanwhile.
@@ -97,7 +89,7 @@ def volume(name: str, **source: Manifest) -> Manifest:
     return {"name": VOLUME_PREFIX + name, **source}
 
 
-def serving_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
+def serving_template(cache: CacheNamespace, record: RollRecord, *, assigned_users: bool = False) -> Manifest:
     extra = cache.spec.pod_template.spec.declared()
     sidecars, sidecar_volumes = extra.pop("containers", []), extra.pop("volumes", [])
     metadata = cache.spec.pod_template.metadata
@@ -121,7 +113,7 @@ def serving_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
             "annotations": {"kubectl.kubernetes.io/default-container": "engine", **metadata.annotations},
         },
         "spec": {
-            "securityContext": POD_SECURITY,
+            "securityContext": platforms.pod_security(assigned_users=assigned_users),
             **extra,
             "automountServiceAccountToken": False,
             # A Service named vllm would otherwise set VLLM_PORT, outside the identity.
@@ -141,7 +133,9 @@ def store_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
     (fetcher,) = (c for c in spec["containers"] if c["name"] == "fetcher")
     fetcher["command"].append("--once")
     mounted = {m["name"] for m in fetcher["volumeMounts"]}
+    own = spec.get("tolerations", [])
     spec |= {
+        "tolerations": own + [t for t in platforms.device_tolerations(spec) if t not in own],
         "restartPolicy": "Never",
         "containers": [fetcher],
         "volumes": [v for v in spec["volumes"] if v["name"] in mounted],
@@ -153,6 +147,7 @@ def store_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
         spec.get("affinity", {}).pop(key, None)
     labels = {k: v for k, v in template["metadata"]["labels"].items() if not k.startswith(f"{names.GROUP}/")}
     template["metadata"]["labels"] = {**labels, names.JOB: cache.name}
+    template["metadata"]["annotations"] |= platforms.JOB_ANNOTATIONS
     template["metadata"]["annotations"].pop("kubectl.kubernetes.io/default-container", None)
     return template
 
@@ -184,7 +179,7 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
     }
     return container(
         "engine",
-        image=record.engine_image,
+        image=platforms.qualified(record.engine_image),
         command=["python3", "-m", pod.ENGINE_MODULE],
         env=env,
         mounts=mounts,

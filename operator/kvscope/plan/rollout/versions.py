@@ -54,8 +54,8 @@ def wanted_record(
         if past is history.current or short(past.version.digest) in running:
             same = _draft(cache, content, world, past=past)
             if same.digest == past.digest:
-                return past if past is history.current else _numbered(cache, same, history, like=past)
-    return _numbered(cache, _draft(cache, content, world, past=None), history, like=None)
+                return past if past is history.current else _numbered(cache, same, world, history, like=past)
+    return _numbered(cache, _draft(cache, content, world, past=None), world, history, like=None)
 
 
 def _pinned(cache: CacheNamespace, history: RollHistory) -> _Content | None:
@@ -174,7 +174,7 @@ def _draft(cache: CacheNamespace, content: _Content, world: World, *, past: Roll
 
 
 def _numbered(
-    cache: CacheNamespace, draft: RollRecord, history: RollHistory, *, like: RollRecord | None
+    cache: CacheNamespace, draft: RollRecord, world: World, history: RollHistory, *, like: RollRecord | None
 ) -> RollRecord:
     current, pinned = history.current, cache.spec.rollout.pinned_version
     # The status remembers the number when the ControllerRevisions are gone.
@@ -187,9 +187,10 @@ def _numbered(
     number = pinned or (last if draft.version.digest == last_identity else highest + 1)
     record = draft.model_copy(update={"version": draft.version.model_copy(update={"number": number})})
     cause = _cause(current, record)
+    assigned = world.defaults.assigned_users
     return record.model_copy(
         update={
-            "template": like.template if like else serving_template(cache, record),
+            "template": like.template if like else serving_template(cache, record, assigned_users=assigned),
             "cause": f"pinned to version {pinned}: {cause}" if pinned else cause,
         }
     )

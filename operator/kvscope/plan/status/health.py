@@ -9,15 +9,21 @@ from kvscope.plan.core.verdicts import Verdict, listing, stalled, waiting
 from kvscope.plan.core.world import Child
 from kvscope.plan.serving import Serving
 from kvscope_runtime.contract.encoding import short
-from kvscope_runtime.contract.pod import REFUSAL
+from kvscope_runtime.contract.pod import ADMIN_PORT, REFUSAL
 
 _CANNOT_START = {
     "ErrImagePull": "ImagePullFailed",
     "ImagePullBackOff": "ImagePullFailed",
     "InvalidImageName": "ImagePullFailed",
+    "ImageInspectError": "ImagePullFailed",
+    "ErrImageNeverPull": "ImagePullFailed",
+    "RegistryUnavailable": "ImagePullFailed",
+    "SignatureValidationFailed": "ImagePullFailed",
     "CreateContainerConfigError": "PodCannotStart",
     "CreateContainerError": "PodCannotStart",
+    "RunContainerError": "PodCannotStart",
 }
+_ISTIO_EXCLUDED = "traffic.sidecar.istio.io/excludeInboundPorts"
 _MORE_MEMORY = {
     "engine": "raise resources.limits.memory",
     "fetcher": "raise runtime.resources.limits.memory",
@@ -87,12 +93,25 @@ def policy_not_confirmed(serving: Serving) -> Verdict | None:
         if pod.contact and (pod.contact.overdue or pod.child.label(names.SERVING) != "true"):
             cause = (
                 (pod.report and pod.report.bundle_error)
-                or pod.contact.error
+                or (pod.contact.error and pod.contact.error + _mesh_hint(pod.child))
                 or "its kubelet has not delivered the bundle"
             )
             return stalled("PolicyNotEnforced", f"pod {pod.child.name} has not confirmed the policy: {cause}")
     who = listing([pod.child.name for pod in late]) or "the pods"
     return waiting("Enforcing", f"waiting for {who} of {serving.cache.name} to confirm the policy")
+
+
+def _mesh_hint(pod: Child) -> str:
+    annotations = pod.manifest["metadata"].get("annotations") or {}
+    if annotations.get("ambient.istio.io/redirection") == "enabled":
+        return "; under Istio's strict mTLS, add the operator's namespace to the ambient mesh"
+    excluded = annotations.get(_ISTIO_EXCLUDED, "").replace(",", " ").split()
+    if "sidecar.istio.io/status" in annotations and str(ADMIN_PORT) not in excluded:
+        return (
+            f"; under Istio's strict mTLS, add {ADMIN_PORT} to {_ISTIO_EXCLUDED} "
+            "in spec.podTemplate.metadata.annotations"
+        )
+    return ""
 
 
 def pod_trouble(pod: Child) -> Verdict | None:
