@@ -194,6 +194,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:

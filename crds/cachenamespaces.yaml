@@ -876,7 +876,8 @@ spec:
                         type: array
                       securityContext:
                         type: object
-                        description: Replaces the pod's default, which runs as user and group 65532.
+                        description: Replaces the pod's default, which runs as user and group 65532, or as those
+                          that OpenShift assigns.
                         x-kubernetes-preserve-unknown-fields: true
                       hostAliases:
                         description: As in a pod.

@@ -205,6 +205,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:
@@ -354,6 +359,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:
@@ -892,6 +902,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:
@@ -2832,7 +2847,8 @@ spec:
                         type: array
                       securityContext:
                         type: object
-                        description: Replaces the pod's default, which runs as user and group 65532.
+                        description: Replaces the pod's default, which runs as user and group 65532, or as those
+                          that OpenShift assigns.
                         x-kubernetes-preserve-unknown-fields: true
                       hostAliases:
                         description: As in a pod.
@@ -3525,9 +3541,7 @@ spec:
       serviceAccountName: kvscope-operator
       enableServiceLinks: false
       securityContext:
-        runAsGroup: 65532
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
       topologySpreadConstraints:

@@ -188,6 +188,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:
@@ -337,6 +342,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:
@@ -875,6 +885,11 @@ spec:
                           required: *id001
                           type: object
                         type: array
+                      securityContext:
+                        type: object
+                        description: Replaces the pod's default, for a claim that only a certain user or group can
+                          read.
+                        x-kubernetes-preserve-unknown-fields: true
                       env:
                         description: The egress proxy through which the Job reaches the source.
                         items:
@@ -2815,7 +2830,8 @@ spec:
                         type: array
                       securityContext:
                         type: object
-                        description: Replaces the pod's default, which runs as user and group 65532.
+                        description: Replaces the pod's default, which runs as user and group 65532, or as those
+                          that OpenShift assigns.
                         x-kubernetes-preserve-unknown-fields: true
                       hostAliases:
                         description: As in a pod.
