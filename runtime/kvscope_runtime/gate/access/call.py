@@ -6,6 +6,7 @@ call for each engine request, be it one of a batch, a beam or a turn that the se
 
 import random
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -58,12 +59,18 @@ class Call:
     per_prompt: int = 1
     """Engine requests per prompt. Only the first counts: `n` samples and beams hit each other."""
     outcomes: list[Outcome] = field(default_factory=list)
+    outputs: list[Callable[[], int]] = field(default_factory=list, repr=False)
+    """For each engine request, how many tokens it has generated so far."""
     refusal: Refusal | None = None
     status: int | None = None
 
     @property
     def request_id(self) -> str:
         return self.client_id or self.engine_id
+
+    @property
+    def output_tokens(self) -> int | None:
+        return sum(count() for count in self.outputs) if self.outputs else None
 
     def note(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)

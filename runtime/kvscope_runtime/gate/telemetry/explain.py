@@ -74,6 +74,7 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
         "adapter": call.adapter,
         "adapter_revision": call.adapter_revision,
         "evidence_revisions": call.evidence,
+        "output_tokens": call.output_tokens,
     }
     if caller := call.caller:
         fields.update(tenant=caller.tenant, principal=caller.principal, gateway=caller.gateway)

@@ -14,6 +14,7 @@ from kvscope_runtime.contract.engine import CacheStats, Outcome
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.telemetry import explain
+from kvscope_runtime.gate.telemetry.held import HeldOverTime
 
 MAX_LABELS = 1000
 OTHER = "(other)"
@@ -27,6 +28,7 @@ _COUNTERS = {
     "requests": ((*_WHO, "reason"), "Requests that ran a prompt, by why matching stopped."),
     "reused_tokens": ((*_WHO, "source"), "Prompt tokens served from private or public blocks."),
     "recomputed_tokens": ((*_WHO, "reason"), "Prompt tokens that were computed."),
+    "output_tokens": (_WHO, "Tokens generated, also for a client that left."),
     "evicted_requested_tokens": ((*_WHO, "cause"), "Tokens that were evicted and then asked for again."),
     "prefill_seconds": (_WHO, "Seconds from a prompt's first step to its first token."),
     "prefill_saved_estimate_seconds": (
@@ -59,6 +61,7 @@ class Metrics(Collector):
         self._pod = pod
         self._callers = Labels()
         self._scopes = Labels()
+        self.held = HeldOverTime(pod, label=self._scopes)
         self._counts: dict[str, defaultdict[tuple[str, ...], float]] = {
             name: defaultdict(float) for name in _COUNTERS
         }
@@ -68,9 +71,12 @@ class Metrics(Collector):
     def observe(self, call: Call) -> None:
         if call.refusal is not None:
             self._counts["refusals"][call.refusal.code,] += 1
-        if call.caller is None or not call.outcomes:
+        if call.caller is None or not (call.outcomes or call.outputs):
             return
         who = self._callers(call.caller.tenant, call.adapter or "")
+        self._counts["output_tokens"][who] += call.output_tokens or 0
+        if not call.outcomes:
+            return
         if outcome := explain.summary(call):
             self._count(who, outcome)
         else:
@@ -82,6 +88,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, (labels, text) in _COUNTERS.items():
             yield _family(CounterMetricFamily, name, text, self._counts[name].copy(), labels)
+        text = "The tokens that a scope has held on the device, times the seconds that it held them."
+        yield _family(CounterMetricFamily, "held_token_seconds", text, self.held.totals.copy(), ("scope",))
         yield from self._pod_metrics()
         if stats := self._pod.cache.stats:
             yield from self._pool_metrics(stats)

@@ -28,6 +28,7 @@ from kvscope_runtime.vllm_bridge.api_server import (
     intake,
     link,
     models,
+    outputs,
     renderer,
     schemas,
     settings,
@@ -40,6 +41,8 @@ from kvscope_runtime.vllm_bridge.api_server.proof import VllmProof, takes_media
 from kvscope_runtime.vllm_bridge.api_server.protocol import BoundedHeadProtocol
 from kvscope_runtime.vllm_bridge.compat import hooks, releases
 from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
+
+_write_record = partial(os.write, 1)  # vLLM puts a prefix on each line of sys.stdout.
 
 
 def run(args: Namespace, *, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path) -> None:
@@ -59,7 +62,8 @@ def step_in(*, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path)
     async def serve_when_fit(app: Any, **options: Any) -> Any:
         gate, steward = await _prepare(app, patches, pod=pod, metrics=metrics, store=store, scratch=scratch)
         loop, drain_timeout = asyncio.get_running_loop(), app.state.vllm_config.shutdown_timeout
-        tasks = [loop.create_task(each) for each in (steward.run(), live(gate, drain_timeout))]
+        work = (steward.run(), live(gate, drain_timeout), metrics.held.run(_write_record))
+        tasks = [loop.create_task(each) for each in work]
         try:
             with pod.policy.telling(lambda: [*map(loop.call_soon_threadsafe, (gate.recheck, steward.wake))]):
                 return await serve_http(app, http=BoundedHeadProtocol, **options)
@@ -109,8 +113,7 @@ async def _prepare(
         engine=engine,
         binder=Binder(adapters, undecided=schemas.undecided_fields(app)),
         metrics=metrics,
-        # vLLM puts a prefix on each line of sys.stdout.
-        write=partial(os.write, 1),
+        write=_write_record,
     )
     # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
     patches.wrap(hooks.GATE, app, "middleware_stack", gate)
@@ -132,6 +135,7 @@ def _hook_serving_code(state: Any, engine: VllmEngine, pod: PodState, patches: P
     client = state.engine_client
     link.listen(client, patches)
     stamps.stamp_requests(client, engine.loras, patches)
+    outputs.count_outputs(client.output_processor, patches)
     models.bind_models(state.openai_serving_models, engine.loras, pod, patches)
     intake.pace_prompts(client, patches)
     renderer.share_threads(client.renderer, patches)

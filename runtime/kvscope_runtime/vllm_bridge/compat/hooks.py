@@ -21,6 +21,7 @@ from kvscope_runtime.contract.features import (
     FAST_STEPS,
     MEDIA_INPUTS,
     MODEL_NAMES,
+    OUTPUT_TOKENS,
     OVERFLOW_ERRORS,
     PUBLIC_PREFIXES,
     SPAN_ATTRIBUTES,
@@ -179,6 +180,14 @@ OUTCOMES = Hook(
     "a caller learns why it hit or missed, or that it waited too long",
     patches=(f"{_OUTPUTS}:OutputProcessor.process_outputs(engine_core_outputs)",),
     features=(EXPLANATIONS, BUDGETS, FAIR_QUEUE),
+)
+OUTPUTS = Hook(
+    "outputs",
+    "api_server",
+    "a request's output tokens are counted, also if its client leaves",
+    patches=(f"{_OUTPUTS}:OutputProcessor.add_request(request)",),
+    uses=("vllm.v1.engine.detokenizer:IncrementalDetokenizer.num_output_tokens",),
+    features=(OUTPUT_TOKENS,),
 )
 SPANS = Hook(
     "spans",
