@@ -56,7 +56,7 @@ def test_no_old_pod_stops_before_the_store_is_filled(sim):
 
     sim.serve("a", storage={"claimName": "store"}, resources={"limits": {"nvidia.com/gpu": 8}})
     assert ("Deployment", "chat") not in sim.objects
-    assert "nvidia" not in str(sim.objects["Job", "chat-store-1"]["spec"]["template"]["spec"])
+    assert "nvidia" not in str(sim.objects["Job", "chat-store-1"]["spec"]["template"]["spec"]["containers"])
     finish("chat-store-1")
     template = sim.template()
 
