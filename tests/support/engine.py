@@ -33,6 +33,7 @@ LORA = {"enable-lora": True, "max-loras": 2, "max-cpu-loras": 2, "max-lora-rank"
 _IDENTITY_FLAGS = {
     "dtype": identity.DTYPE,
     "block-size": identity.BLOCK_SIZE,
+    "data-parallel-size": identity.DATA_PARALLEL_SIZE,
     "max-model-len": identity.MAX_MODEL_LEN,
     "max-lora-rank": identity.MAX_LORA_RANK,
 }

@@ -59,9 +59,10 @@ class SchedulerOnlyCore(Rig):
     def receive(self, batch):
         self._outputs.put_nowait(batch)
 
-    async def call_utility_async(self, method, *arguments):
-        assert method == wire.CONTROL_METHOD
-        return self.control(*arguments)
+    async def call_utility_all_async(self, method, *arguments):
+        if method == wire.CONTROL_METHOD:
+            return [self.control(*arguments)]
+        return [await getattr(self, f"{method}_async")(*arguments)]
 
     async def reset_prefix_cache_async(self, *arguments):
         return self.scheduler.reset_prefix_cache(*arguments)
@@ -69,7 +70,7 @@ class SchedulerOnlyCore(Rig):
     async def get_supported_tasks_async(self):
         return ("generate",)
 
-    async def collective_rpc_async(self, method, timeout, args, kwargs):
+    async def collective_rpc_async(self, method, timeout, args):
         """The pretended model takes every tensor."""
         if method != "kvscope_rehearse":
             return []

@@ -154,3 +154,5 @@ class CacheStats:
     """By adapter revision: the requests that were ended for numbers out of range."""
     most_tokens: int | None = None
     """What the pool holds of the longest prompts, if some layers keep only checkpoints."""
+    ranks: "tuple[CacheStats, ...]" = ()
+    """Each rank's own, where these figures are those of several. See `gate.sync.rank_stats`."""

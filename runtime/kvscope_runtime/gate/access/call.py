@@ -49,6 +49,10 @@ class Call:
     adapter: str | None = None
     adapter_revision: str | None = None
     stamp: Stamp | None = None
+    rank: int | None = None
+    """None where the engine has only one."""
+    spilled: bool = False
+    """Whether it left its conversation's rank, which its own scope had crowded."""
 
     ticket: object = None
     """The bridge's link to the scheduler, which lives as long as the call."""

@@ -1,4 +1,4 @@
-"""Binds an admitted call to its model, adapter revision and salt. None of them changes while it runs."""
+"""Binds an admitted call to its model, adapter revision, salt and rank. None of them changes later."""
 
 import json
 import sys
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from kvscope_runtime.gate.access import fields, routes, salts, sizes
 from kvscope_runtime.gate.access.call import Call
+from kvscope_runtime.gate.access.conversations import conversation_of
 from kvscope_runtime.gate.access.headers import is_request_id
 from kvscope_runtime.gate.access.policy import Grant
+from kvscope_runtime.gate.access.ranks import Ranks
 from kvscope_runtime.gate.http import body
 from kvscope_runtime.gate.sync.adapters import Adapters
 
@@ -20,20 +22,26 @@ class Parsed(NamedTuple):
     """The body as it was sent, unless a field had to be dropped."""
     prompts: int
     choices: int
+    conversation: str
+    """Empty where the engine has one rank."""
 
 
 class Binder:
-    def __init__(self, adapters: Adapters, *, undecided: Mapping[str, frozenset[str]]) -> None:
+    def __init__(
+        self, adapters: Adapters, *, undecided: Mapping[str, frozenset[str]], ranks: Ranks | None = None
+    ) -> None:
         """`undecided` has, by path, the fields that this vLLM declares and nobody has decided on."""
         self._adapters = adapters
         self._undecided = undecided
+        self._ranks = ranks
 
-    def parse(self, path: str, raw: bytes, context: int) -> Parsed:
+    def parse(self, path: str, raw: bytes, context: int, *, session: str = "") -> Parsed:
         """All that needs no policy, and so may run on any thread."""
         sent, route = body.parse(raw), routes.ALLOWED[path]
         request = fields.screen(sent, allowed=route.fields, unknown=self._undecided.get(path, frozenset()))
         prompts, choices = sizes.check(request, batched=route.batched, size=len(raw), context=context)
-        return Parsed(request, raw if request is sent else None, prompts, choices)
+        conversation = conversation_of(path, sent, header=session) if self._ranks else ""
+        return Parsed(request, raw if request is sent else None, prompts, choices, conversation)
 
     def bind(self, call: Call, admission: Grant, parsed: Parsed, *, no_store: bool) -> bytes:
         """Returns the body that vLLM may see: the one sent, unless a field had to be dropped or replaced."""
@@ -53,6 +61,10 @@ class Binder:
             adapter_revision=revision,
             no_store=no_store,
         )
+        if self._ranks:
+            self._ranks.place(
+                call, admission, parsed.conversation, client_salt=body.text(request, "cache_salt")
+            )
         if session := body.text(request, "session_id"):
             request = {**request, "session_id": salts.derive(call.stamp.salt, "session", session)}
         if "request_id" in request:
@@ -60,6 +72,10 @@ class Binder:
                 call.client_id = given
             request = {**request, "request_id": call.engine_id}
         return parsed.raw if parsed.raw and request is parsed.request else json.dumps(request).encode()
+
+    def release(self, call: Call) -> None:
+        if self._ranks:
+            self._ranks.leave(call)
 
     def _bind_model(self, call: Call, admission: Grant, model: str) -> tuple[str, str]:
         """The Adapter's uid and its revision's digest; both empty for the base model."""

@@ -72,6 +72,7 @@ class Gate:
             CURRENT.reset(token)
             if call.holding:
                 call.holding.close()
+            self._binder.release(call)
             self._pod.traffic.calls.discard(call)
             call.ticket = None
             call.status = call.status or 500
@@ -118,7 +119,8 @@ class Gate:
         call.holding = holding
         raw = await body.read(receive, holding, announced=headers.content_length())
         await holding.begin(body.weight(raw))
-        parse = partial(self._binder.parse, call.path, raw, self._engine.max_model_len)
+        session = headers.joined(b"x-session-id")
+        parse = partial(self._binder.parse, call.path, raw, self._engine.max_model_len, session=session)
         parsed = await lanes.aside(parse) if holding.is_heavy else parse()
         # Once more, or a slow upload would be a way to outlast a revocation.
         admission = self._admit(call, headers)

@@ -7,6 +7,7 @@ miss without the owner check's help, and the owner check must stop a request tha
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from kvscope_runtime.contract import engine_releases, features
@@ -44,7 +45,7 @@ async def run(
     """A hook that half works can spoil the trial, so it is repeated without those that are missing."""
     missing: dict[str, MissingHook] = {}
     while True:
-        trial, before = await _try_scopes(engine), len(missing)
+        trial, before = await _try_ranks(engine), len(missing)
         for hook in await proof.missing_hooks(hit=trial.hit, explained=trial.explained):
             if not hook.features:
                 raise _failed(version, str(hook))
@@ -68,17 +69,29 @@ async def run(
     )
 
 
-async def _try_scopes(engine: Engine) -> _Trial:
+async def _try_ranks(engine: Engine) -> _Trial:
+    """Each rank has its own pool, scheduler and hooks."""
+    trials = [await _try_scopes(engine, rank) for rank in range(engine.ranks)]
+    faults = (
+        f"on rank {rank}, {trial.fault}" if engine.ranks > 1 else trial.fault
+        for rank, trial in enumerate(trials)
+        if trial.fault
+    )
+    return _Trial(any(t.hit for t in trials), all(t.explained for t in trials), next(faults, None))
+
+
+async def _try_scopes(engine: Engine, rank: int) -> _Trial:
+    compute = partial(engine.compute, rank=rank)
     wanted = _BLOCKS * (await engine.stats()).block_size + 1
     prompt = [1 + position % 64 for position in range(min(wanted, engine.max_model_len - 1))]
     one, other = (Stamp(random_salt(), SELF_TEST + name, generation="", caller=name) for name in "ab")
 
-    first = await engine.compute(prompt, one)
-    repeated = (await engine.compute(prompt, one)).cached_tokens
+    first = await compute(prompt, one)
+    repeated = (await compute(prompt, one)).cached_tokens
     stats = await engine.stats()
-    crossed = (await engine.compute(prompt, other)).cached_tokens
+    crossed = (await compute(prompt, other)).cached_tokens
     stopped = (await engine.stats()).owner_mismatches - stats.owner_mismatches
-    stolen = (await engine.compute(prompt, replace(other, salt=one.salt))).cached_tokens
+    stolen = (await compute(prompt, replace(other, salt=one.salt))).cached_tokens
     # Without a hit, a miss proves nothing. But some pooling tasks never read the cache.
     must_hit = engine.generates and engine.caches_prefixes and len(prompt) == wanted
     faults = {
@@ -94,7 +107,7 @@ async def _try_scopes(engine: Engine) -> _Trial:
 
 async def _runs_unstamped(engine: Engine, prompt: list[int]) -> bool:
     try:
-        await engine.compute(prompt, None)
+        await engine.compute(prompt, None, rank=0)
     except EngineError:
         return False
     return True

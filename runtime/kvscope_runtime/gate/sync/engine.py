@@ -26,6 +26,9 @@ class Computed(NamedTuple):
 
 
 class Engine(Protocol):
+    """Each method acts on every data-parallel rank, unless it takes one."""
+
+    ranks: int
     max_model_len: int
     generates: bool
     caches_prefixes: bool
@@ -47,7 +50,7 @@ class Engine(Protocol):
     async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
         """The tokens of a chat that opens with the prefix."""
 
-    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> Computed:
+    async def compute(self, tokens: Sequence[int], stamp: Stamp | None, *, rank: int) -> Computed:
         """Runs a prompt of the runtime's own."""
 
     def cut(self, call: Call, refusal: Refusal) -> None:

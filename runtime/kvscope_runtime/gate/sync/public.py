@@ -101,13 +101,19 @@ class PrefixWarmer:
         )
         try:
             with self._adapters.keeping(stamp):
-                await self._engine.compute([*public.tokens, public.tokens[-1]], stamp)
+                for rank in self._cold_ranks(variant):
+                    await self._engine.compute([*public.tokens, public.tokens[-1]], stamp, rank=rank)
         except EngineError as error:
             self._failures[variant.name] = str(error)
         await self._sync.reconcile()
 
     def _state(self, variant: _Variant) -> str | None:
         return self._pod.cache.stats.public.get(variant.public.key) if self._pod.cache.stats else None
+
+    def _cold_ranks(self, variant: _Variant) -> list[int]:
+        stats = self._pod.cache.stats
+        ranks = (stats.ranks or (stats,)) if stats else ()
+        return [rank for rank, each in enumerate(ranks) if each.public.get(variant.public.key) == "cold"]
 
     def _publish(self, declared: tuple[PublicPrefix, ...]) -> None:
         self._pod.prefixes.progress = [(prefix, self._progress(prefix.name)) for prefix in declared]

@@ -64,6 +64,8 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
         "refusal": call.refusal and call.refusal.code,
         "duration_seconds": round(time.time() - call.started, 4),
         "pod": pod.name,
+        "rank": call.rank,
+        "spilled": call.spilled or None,
         "pod_age_seconds": round(time.monotonic() - pod.born, 1),
         "namespace": bundle.namespace,
         "cache_namespace": bundle.name,

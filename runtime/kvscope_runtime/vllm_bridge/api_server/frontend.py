@@ -24,6 +24,7 @@ from kvscope_runtime.gate.sync.adapter_numbers import check_numbers
 from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS, check_reach
 from kvscope_runtime.gate.sync.adapter_shapes import check_pairs
 from kvscope_runtime.gate.sync.engine import Computed, EngineError
+from kvscope_runtime.gate.sync.rank_stats import merged
 from kvscope_runtime.vllm_bridge.api_server import link, tensors
 from kvscope_runtime.vllm_bridge.compat import wire
 
@@ -33,6 +34,7 @@ class VllmEngine:
         self._state = state
         self._client = state.engine_client
         config = self._config = self._client.vllm_config
+        self.ranks: int = config.parallel_config.data_parallel_size
         self.max_model_len: int = config.model_config.max_model_len
         self.generates: bool = config.model_config.runner_type == "generate"
         self.caches_prefixes: bool = config.cache_config.enable_prefix_caching
@@ -45,13 +47,13 @@ class VllmEngine:
         await link.control(self._client, wire.CONFIGURE, wire.encode_policy(policy))
 
     async def stats(self) -> CacheStats:
-        return wire.CACHE_STATS.validate_json(await link.control(self._client, wire.STATS))
+        return merged([*map(wire.CACHE_STATS.validate_json, await link.control(self._client, wire.STATS))])
 
     async def erase(self) -> set[str]:
-        return set(json.loads(await link.control(self._client, wire.ERASE)))
+        return {name for left in await link.control(self._client, wire.ERASE) for name in json.loads(left)}
 
     async def settle(self) -> None:
-        await self._client.collective_rpc("kvscope_settle")
+        await link.on_workers(self._client, "kvscope_settle")
 
     async def load_adapter(self, digest: str, folder: Path) -> None:
         if self._config.lora_config is None:
@@ -93,8 +95,8 @@ class VllmEngine:
         tokens: Sequence[int] = rendered[1][0]["prompt_token_ids"]
         return tokens
 
-    async def compute(self, tokens: Sequence[int], stamp: Stamp | None) -> Computed:
-        call = Call(stamp=stamp)
+    async def compute(self, tokens: Sequence[int], stamp: Stamp | None, *, rank: int) -> Computed:
+        call = Call(stamp=stamp, rank=rank)
         if self.generates:
             run, parameters = self._client.generate, SamplingParams(max_tokens=1, detokenize=False)
         else:
@@ -137,7 +139,7 @@ class VllmEngine:
         check_numbers(peaks, (folder / "adapter_config.json").read_bytes(), largest=torch.finfo(dtype).max)
 
         tokens = len(self._client.tokenizer or ())
-        answers = await self._client.collective_rpc("kvscope_rehearse", args=(str(folder), tokens))
+        answers = await link.on_workers(self._client, "kvscope_rehearse", str(folder), tokens)
         repeats_base = partial(tensors.repeats_base, weights, base=Path(self._config.model_config.model))
         await asyncio.to_thread(
             lambda: check_reach(peaks, [*map(REHEARSALS.validate_json, answers)], repeats_base=repeats_base)

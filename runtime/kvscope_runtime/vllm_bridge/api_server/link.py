@@ -40,8 +40,9 @@ class Ticket:
         _tickets[self.number] = self
 
 
-def stamp(request: Any, stamp: Stamp, ticket: Ticket, *, width: int) -> None:
+def stamp(request: Any, stamp: Stamp, ticket: Ticket, *, width: int, rank: int) -> None:
     """Marks the `EngineCoreRequest` that `process_inputs` returned. `width` is as for a `Visit`."""
+    request.data_parallel_rank = rank
     request.cache_salt, header = wire.encode_stamp(stamp, ticket.number, width)
     request.trace_headers = {**(request.trace_headers or {}), wire.STAMP_HEADER: header}
     if getattr(request, "block_hashes", None) is not None:
@@ -78,10 +79,21 @@ def listen(engine_client: Any, patches: Patches) -> None:
         process_outputs = patches.wrap(OUTCOMES, processor, "process_outputs", deliver_and_process)
 
 
-async def control(engine_client: Any, name: str, data: bytes = b"") -> bytes:
-    """Waits for the model's current step, so keep it out of probes."""
-    answer: bytes = await engine_client.engine_core.call_utility_async(wire.CONTROL_METHOD, name, data)
-    return answer
+async def control(engine_client: Any, name: str, data: bytes = b"") -> list[bytes]:
+    """Each rank's answer. It waits for the model's current step, so keep it out of probes."""
+    return await on_ranks(engine_client, wire.CONTROL_METHOD, name, data)
+
+
+async def on_workers(engine_client: Any, method: str, *args: object) -> list[Any]:
+    """The answers of every rank's workers. vLLM's own `collective_rpc` returns only the first rank's."""
+    ranks = await on_ranks(engine_client, "collective_rpc", method, None, args)
+    return [answer for workers in ranks for answer in workers]
+
+
+async def on_ranks(engine_client: Any, method: str, *args: object) -> list[Any]:
+    """Calls a method of each rank's engine core."""
+    answers: list[Any] = await engine_client.engine_core.call_utility_all_async(method, *args)
+    return answers
 
 
 def _deliver(outcome: Outcome, number: int) -> None:

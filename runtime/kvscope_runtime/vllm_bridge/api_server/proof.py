@@ -41,13 +41,13 @@ class VllmProof:
 
             await MediaConnector().fetch_image_async(_PIXEL)
             occasions.append("image")
-        await self._client.engine_core.abort_requests_async([SELF_TEST])
+        await link.on_ranks(self._client, "abort_requests", [SELF_TEST])
         await self._client.reset_prefix_cache()
-        in_core = await link.control(self._client, wire.MISSING_HOOKS, json.dumps(occasions).encode())
-        missing = wire.HOOKS.validate_json(in_core)
+        in_cores = await link.control(self._client, wire.MISSING_HOOKS, json.dumps(occasions).encode())
+        missing = [hook for answer in in_cores for hook in wire.HOOKS.validate_json(answer)]
         if not explained and not any(hook.name == hooks.FINDINGS.name for hook in missing):
             self._patches.give_up(hooks.OUTCOMES, "no outcome came back from the scheduler")
-        for answer in await self._client.collective_rpc("kvscope_missing_hooks"):
+        for answer in await link.on_workers(self._client, "kvscope_missing_hooks"):
             missing += wire.HOOKS.validate_json(answer)
         if self._client.vllm_config.lora_config:  # Then isolation needs it: an adapter may leave NaNs behind.
             missing = [replace(h, features=()) if h.name == hooks.ZEROING.name else h for h in missing]

@@ -15,6 +15,7 @@ from vllm import envs
 from vllm.entrypoints.launchers.api_server import entry
 
 from kvscope_runtime.contract.features import MEDIA_INPUTS
+from kvscope_runtime.gate.access.ranks import Ranks
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.middleware import Gate
 from kvscope_runtime.gate.lifecycle import failures, life, selftest
@@ -105,19 +106,21 @@ async def _prepare(
         raise DoesNotFit(error) from error
     life.follow_engine(pod, lambda: not client.errored)
     adapters = Adapters(pod, engine, store=store, scratch=scratch)
+    seats = client.vllm_config.scheduler_config.max_num_seqs
+    ranks = Ranks(engine.ranks, seats=seats) if engine.ranks > 1 else None
     patches.fits(hooks.GATE)
     behind_gate = app.middleware_stack or app.build_middleware_stack()
     gate = Gate(
         behind_gate,
         pod=pod,
         engine=engine,
-        binder=Binder(adapters, undecided=schemas.undecided_fields(app)),
+        binder=Binder(adapters, undecided=schemas.undecided_fields(app), ranks=ranks),
         metrics=metrics,
         write=_write_record,
     )
     # Outside every other layer, so that even a 500 is explained, and no middleware sees a credential.
     patches.wrap(hooks.GATE, app, "middleware_stack", gate)
-    await client.collective_rpc("kvscope_attach")
+    await link.on_workers(client, "kvscope_attach")
     proof = VllmProof(app, patches, behind_gate=behind_gate, model=bundle.served_names[0])
     await selftest.run(pod, engine, proof, version=vllm.__version__, undecided=undecided)
     if MEDIA_INPUTS in pod.abilities.disabled:

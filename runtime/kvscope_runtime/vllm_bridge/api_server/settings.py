@@ -188,6 +188,7 @@ def check_engine(config: Any, inputs: Mapping[str, str]) -> None:
     # The block size is left out: vLLM rounds it up to suit a hybrid model's state.
     for key, value in {
         identity.TENSOR_PARALLEL_SIZE: config.parallel_config.tensor_parallel_size,
+        identity.DATA_PARALLEL_SIZE: config.parallel_config.data_parallel_size,
         identity.MAX_MODEL_LEN: config.model_config.max_model_len,
         identity.DTYPE: str(config.model_config.dtype).removeprefix("torch."),
     }.items():

@@ -31,7 +31,8 @@ def stamp_requests(client: Any, loras: Mapping[str, Any], patches: Patches) -> N
             raise _unisolated("this model names its media in a way of its own")
         if not isinstance(call.ticket, link.Ticket):
             call.ticket = link.Ticket(call.note, call.note_overflow)
-        link.stamp(request, call.stamp, call.ticket, width=0 if call.engine_requests else call.width)
+        width = 0 if call.engine_requests else call.width
+        link.stamp(request, call.stamp, call.ticket, width=width, rank=call.rank or 0)
         call.engine_requests.append(request.request_id)
         return register(request, *args, **kwargs)
 

@@ -83,7 +83,10 @@ STAMPS = Hook(
     uses=(
         f"{_OUTPUTS}:OutputProcessor.abort_requests(request_ids, internal)",
         f"{_CLIENT}.abort_requests_async(request_ids)",
-        f"{_CLIENT}.call_utility_async(method)",
+        f"{_CLIENT}.call_utility_all_async(method)",
+        "vllm.v1.engine:EngineCoreRequest.data_parallel_rank",
+        "vllm.v1.engine.core:EngineCore.abort_requests(request_ids)",
+        "vllm.v1.engine.core:EngineCore.collective_rpc(method, timeout, args)",
         "vllm.exceptions:GracefulHTTPError(message, http_status)",
         "app.state.engine_client.output_processor.request_states",
     ),

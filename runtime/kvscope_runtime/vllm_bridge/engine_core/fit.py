@@ -27,8 +27,6 @@ def check_config(vllm_config: Any) -> None:
         raise DoesNotFit(
             "A diffusion model needs vLLM's own diffusion scheduler, so kvscope cannot serve it."
         )
-    if vllm_config.parallel_config.data_parallel_size > 1:
-        raise DoesNotFit("kvscope keeps one cache for each pod. Use `replicas` in place of data parallelism.")
     if vllm_config.kv_transfer_config is not None or vllm_config.ec_transfer_config is not None:
         raise DoesNotFit(
             "A KV or EC connector would move state past kvscope's checks. Remove it from the engine."

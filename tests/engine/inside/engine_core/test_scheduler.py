@@ -102,7 +102,6 @@ def test_a_version_that_has_moved_any_other_loses_its_features_and_still_isolate
     [
         (None, "diffusion_config", object(), "own diffusion scheduler"),
         (None, "kv_transfer_config", object(), "KV or EC connector"),
-        ("parallel_config", "data_parallel_size", 2, "replicas"),
     ],
 )
 def test_a_configuration_that_it_cannot_guard_is_refused(monkeypatch, part, name, value, message):

@@ -11,13 +11,13 @@ from kvscope_runtime.gate.sync.engine import Computed, EngineError
 class Engine:
     """Finds a prompt by `key` of its stamp, and then checks its owner, as the scheduler does."""
 
-    max_model_len, generates, caches_prefixes = 4096, True, True
+    max_model_len, generates, caches_prefixes, ranks = 4096, True, True, 1
 
     def __init__(self, key=lambda stamp: stamp.salt, *, checks_owners=True, guarded=True, missing=()):
         self.key, self.checks_owners, self.guarded, self.missing = key, checks_owners, guarded, missing
         self.owners, self.mismatches = {}, 0
 
-    async def compute(self, tokens, stamp):
+    async def compute(self, tokens, stamp, *, rank):
         if stamp is None and self.guarded:
             raise EngineError("unstamped")
         if stamp is None:

@@ -11,12 +11,12 @@ NOWHERE = StoreView(Path("/nonexistent"), Path("/nonexistent"))
 
 
 class Engine:
-    max_model_len, generates, caches_prefixes = 4096, True, True
+    max_model_len, generates, caches_prefixes, ranks = 4096, True, True, 1
 
     def __init__(self):
         self.warmed, self.public, self.date = [], (), 1
 
-    async def compute(self, tokens, stamp):
+    async def compute(self, tokens, stamp, *, rank):
         self.warmed.append((stamp.warms, tokens[:-1]))
 
     async def configure(self, policy):

@@ -30,7 +30,7 @@ def test_a_stamp_replaces_whatever_the_client_sent_and_keeps_its_trace():
     headers = {"traceparent": "00-1", wire.STAMP_HEADER: "forged"}
     request = SimpleNamespace(cache_salt="mine", trace_headers=headers, block_hashes=[b"unsalted"])
     ticket = link.Ticket(print)
-    link.stamp(request, STAMP, ticket, width=3)
+    link.stamp(request, STAMP, ticket, width=3, rank=0)
     header = request.trace_headers[wire.STAMP_HEADER]
     assert wire.decode_stamp(request.cache_salt, header) == (STAMP, ticket.number, 3)
     assert wire.decode_stamp(STAMP.salt, header) is None
