@@ -67,6 +67,36 @@ async def _conda_install(specs: Sequence[str], prefix: Path) -> None:
     await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
 
 
+def debian_package(package: str) -> dict[str, str]:
+    """The variables under which its programs run, unpacked with the libraries that the machine lacks."""
+
+    def build(folder: Path) -> None:
+        apt = folder / "apt"
+        for name in ("lists/partial", "archives/partial"):
+            (apt / name).mkdir(parents=True)
+        # A container image's hooks would clean the machine's own apt folders, and those need root.
+        (apt / "conf").write_text(
+            "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
+        )
+        get = ["apt-get", "-qq", f"-c={apt}/conf", "-oDebug::NoLocking=1", f"-oDir::State::lists={apt}/lists"]
+        get += [f"-oDir::Cache={apt}", f"-oDir::Cache::archives={apt}/archives"]
+        download = ["install", "--download-only", "--reinstall", "--no-install-recommends", package]
+        try:
+            subprocess.run([*get, "update"], check=True)
+            subprocess.run([*get, *download], check=True)
+            for archive in apt.glob("archives/*.deb"):
+                subprocess.run(["dpkg", "-x", archive, folder], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SandboxError(f"could not unpack {package} with apt-get and dpkg") from error
+        shutil.rmtree(apt)
+
+    root = cached("debian", inputs=[package], build=build)
+    return {
+        "PATH": f"{root}/usr/sbin:{root}/usr/bin:{os.defpath}",
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, root.glob("usr/lib/*-linux-gnu"))),
+    }
+
+
 def uv(*arguments: str | Path) -> None:
     # Run from the cache, so that no project around the caller lends its settings.
     done = subprocess.run([find_uv_bin(), *arguments], capture_output=True, text=True, cwd=cache_dir())

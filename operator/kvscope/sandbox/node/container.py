@@ -28,6 +28,7 @@ class Surroundings:
     folder: Path
     logs: Path
     address: str
+    nameserver: str
     grace: float
     volumes: Volumes
     read_variables: Callable[[Object], Awaitable[dict[str, str]]]
@@ -163,6 +164,7 @@ class Container:
             "TMPDIR": str(temporary),
             **{name: mounts.translate(value) for name, value in declared.items()},
             ENV_LISTEN_ADDRESS: self._pod.address,
+            "KVSCOPE_NAMESERVER": self._pod.nameserver,
         }
         if not shutil.which(command[0], path=variables["PATH"]):
             raise CannotStart(f"the sandbox has no program {command[0]}")

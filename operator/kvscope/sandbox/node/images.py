@@ -1,15 +1,19 @@
-"""What stands in for an image: this Python for kvscope's own, the engine's environment for any other.
+"""What stands in for an image: this Python for kvscope's own, a local HAProxy, or the engine's environment.
 
 `load_image` lets another Python, such as that of an earlier release, be a further kvscope image.
 """
 
 import json
 import os
+import shutil
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kvscope.sandbox.engine import engine_python, engine_variables
+from kvscope.sandbox.errors import SandboxError
+from kvscope.sandbox.installs import debian_package
+from kvscope.sandbox.node.references import CannotStart
 
 RUNTIME_IMAGE = "sandbox.invalid/kvscope:local"
 # A digest, so that no registry is asked.
@@ -52,9 +56,21 @@ def python_variables(python: Path) -> dict[str, str]:
     }
 
 
+def haproxy_variables() -> dict[str, str]:
+    """For the machine's own HAProxy, or else Debian's."""
+    if shutil.which("haproxy"):
+        return {"PATH": os.environ["PATH"]}
+    try:
+        return debian_package("haproxy")
+    except SandboxError as error:
+        raise CannotStart(f"{error}; put HAProxy 2.6 or later, with Lua, on the sandbox's PATH") from error
+
+
 def image_variables(state: Path, image: str, command: list[str]) -> dict[str, str]:
     if python := kvscope_images(state).get(image):
         return python_variables(Path(python))
+    if "haproxy" in image:
+        return haproxy_variables()
     variables = python_variables(engine_python()) | engine_variables()
     if not any(word.startswith("--kv-cache-memory-bytes") for word in command):
         variables["VLLM_CPU_KVCACHE_SPACE"] = "1"  # GiB. By itself vLLM would take most of the machine.

@@ -8,6 +8,7 @@ import shutil
 from kvscope.sandbox.control_plane import ControlPlane
 from kvscope.sandbox.kubectl import Object
 from kvscope.sandbox.node.api import Api, path_of
+from kvscope.sandbox.node.dns import serve_names
 from kvscope.sandbox.node.logs import serve_logs
 from kvscope.sandbox.node.pod import LocalPod
 from kvscope.sandbox.node.services import Services
@@ -28,9 +29,15 @@ class LocalNode:
     async def run(self) -> None:
         """Until it is cancelled, which kills every container."""
         pods = self._pods.values()
-        async with self._api.session, serve_logs(self._plane, pods) as port, asyncio.TaskGroup() as group:
+        services = Services(pods)
+        async with (
+            self._api.session,
+            serve_logs(self._plane, pods) as port,
+            serve_names(services.addresses) as nameserver,
+            asyncio.TaskGroup() as group,
+        ):
             await self._register(port)
-            group.create_task(Services(pods).run(self._api))
+            group.create_task(services.run(self._api))
             group.create_task(self._provide_claims())
             async for manifest, exists in self._api.watch("pods"):
                 uid, spec = manifest["metadata"]["uid"], manifest["spec"]
@@ -39,7 +46,7 @@ class LocalNode:
                 elif not exists or "deletionTimestamp" in manifest["metadata"]:
                     continue
                 elif spec.get("nodeName") == NAME:
-                    group.create_task(self._run_pod(self._admit(manifest)))
+                    group.create_task(self._run_pod(self._admit(manifest, nameserver)))
                 elif "nodeName" not in spec and not spec.get("schedulingGates"):
                     await self._bind(manifest)
 
@@ -58,10 +65,10 @@ class LocalNode:
         binding = {"metadata": {"name": manifest["metadata"]["name"]}, "target": {"name": NAME}}
         await self._api.call("POST", path_of("pods", manifest) + "/binding", binding)
 
-    def _admit(self, manifest: Object) -> LocalPod:
+    def _admit(self, manifest: Object, nameserver: str) -> LocalPod:
         taken = {pod.address for pod in self._pods.values()}
         address = next(address for address in self._addresses if address not in taken)
-        pod = LocalPod(self._api, manifest, address=address, state=self._plane.folder)
+        pod = LocalPod(self._api, manifest, address=address, nameserver=nameserver, state=self._plane.folder)
         self._pods[manifest["metadata"]["uid"]] = pod
         return pod
 

@@ -19,7 +19,7 @@ _VOLUME_SYNC_SECONDS = 60
 
 
 class LocalPod:
-    def __init__(self, api: Api, manifest: Object, *, address: str, state: Path) -> None:
+    def __init__(self, api: Api, manifest: Object, *, address: str, nameserver: str, state: Path) -> None:
         self.manifest = manifest
         self.address = address
         self._api = api
@@ -42,6 +42,7 @@ class LocalPod:
             / "pods"
             / f"{metadata['namespace']}_{metadata['name']}_{metadata['uid'][:8]}",
             address=address,
+            nameserver=nameserver,
             grace=spec["terminationGracePeriodSeconds"],
             volumes=self._volumes,
             read_variables=lambda c: read_variables(api, {**self.manifest, "status": self._status()}, c),

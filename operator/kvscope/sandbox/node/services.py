@@ -19,19 +19,37 @@ class Services:
     def __init__(self, pods: Collection[LocalPod]) -> None:
         self._pods = pods
         self._turns = itertools.count()
+        self._services: dict[tuple[str, str], Object] = {}
 
     async def run(self, api: Api) -> None:
-        listeners: dict[str, list[asyncio.Server]] = {}
+        listeners: dict[tuple[str, str], list[asyncio.Server]] = {}
         async for service, exists in api.watch("services"):
-            for listener in listeners.pop(service["metadata"]["uid"], []):
+            key = (service["metadata"]["name"], service["metadata"]["namespace"])
+            before = self._services.pop(key, None)
+            if exists and service["spec"].get("selector"):
+                self._services[key] = service
+                # A new selector must refuse no connection.
+                if before and all(before["spec"][f] == service["spec"][f] for f in ("clusterIP", "ports")):
+                    continue
+            for listener in listeners.pop(key, []):
                 listener.close()
-            if exists and service["spec"].get("selector") and service["spec"].get("clusterIP") != "None":
-                listeners[service["metadata"]["uid"]] = await self._listen(service)
+            if key in self._services and service["spec"]["clusterIP"] != "None":
+                listeners[key] = await self._listen(key)
 
-    async def _listen(self, service: Object) -> list[asyncio.Server]:
-        listeners = []
+    def addresses(self, name: str, namespace: str) -> list[str]:
+        """What DNS says of a Service."""
+        if (service := self._services.get((name, namespace))) is None:
+            return []
+        address = service["spec"]["clusterIP"]
+        return [pod.address for pod in self._ready(service)] if address == "None" else [address]
+
+    def _ready(self, service: Object | None) -> list[LocalPod]:
+        return [pod for pod in self._pods if service and pod.serving and _selects(service, pod.manifest)]
+
+    async def _listen(self, key: tuple[str, str]) -> list[asyncio.Server]:
+        listeners, service = [], self._services[key]
         for port in service["spec"]["ports"]:
-            relay = functools.partial(self._relay, service, port["targetPort"])
+            relay = functools.partial(self._relay, key, port["targetPort"])
             try:
                 listeners.append(
                     await asyncio.start_server(relay, service["spec"]["clusterIP"], port["port"])
@@ -41,10 +59,14 @@ class Services:
         return listeners
 
     async def _relay(
-        self, service: Object, port: int | str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        key: tuple[str, str],
+        port: int | str,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            ready = [pod for pod in self._pods if pod.serving and _selects(service, pod.manifest)]
+            ready = self._ready(self._services.get(key))
             if not ready:
                 return
             pod = ready[next(self._turns) % len(ready)]
