@@ -21,6 +21,7 @@ rbac:
 settings:
   runtimeImage: ""  # The operator's own image by default.
   engineImage: ""
+  routerImage: ""
   allowedEndpoints: ["*"]
   plainHttpRegistries: []
   resyncSeconds: 60

@@ -57,6 +57,10 @@ spec:
             - name: KVSCOPE_ENGINE_IMAGE
               value: {{ . | quote }}
             {{- end }}
+            {{- with .routerImage }}
+            - name: KVSCOPE_ROUTER_IMAGE
+              value: {{ . | quote }}
+            {{- end }}
             - name: KVSCOPE_ALLOWED_ENDPOINTS
               value: {{ join "," .allowedEndpoints | quote }}
             {{- with .plainHttpRegistries }}

@@ -135,7 +135,10 @@ class Snapshot:
         children = defaultdict(list)
         for collection in CHILDREN:
             for _, child in self._values(collection):
-                children[child.label(names.CACHE_NAMESPACE) or child.label(names.JOB)].append(child)
+                owner = (
+                    child.label(names.CACHE_NAMESPACE) or child.label(names.JOB) or child.label(names.ROUTER)
+                )
+                children[owner].append(child)
         world.children = dict(children)
 
     def _values(self, collection: Collection) -> Iterator[tuple[str, Any]]:

@@ -25,6 +25,7 @@ class Settings(BaseSettings):
     runtime_image: str = Field(min_length=1)
     """The kvscope image that pods and Jobs run; usually the operator's own."""
     engine_image: str = "docker.io/vllm/vllm-openai:v0.36.0"
+    router_image: str = Defaults.router_image
     assigned_users: bool | None = None
     """Whether the cluster gives pods their user and group. By default, whether it is OpenShift."""
     allowed_endpoints: Words = ("*",)
@@ -43,4 +44,4 @@ class Settings(BaseSettings):
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(self.engine_image, self.runtime_image, bool(self.assigned_users))
+        return Defaults(self.engine_image, self.runtime_image, bool(self.assigned_users), self.router_image)

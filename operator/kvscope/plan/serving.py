@@ -30,6 +30,7 @@ from kvscope.plan.core.writes import (
     apply_if_changed,
 )
 from kvscope.plan.rollout import workload
+from kvscope.plan.rollout.pods import selector
 from kvscope.plan.rollout.versions import (
     approval_digest,
     draft_pin,
@@ -284,7 +285,7 @@ def _workload_writes(serving: Serving, world: World) -> list[Write]:
             filled = job is not None and job.condition("Complete").get("status") == "True"
         deployed = current if filled else deployed
     writes += [Delete(job) for job in fleet.all("Job") if job.name != job_name and not job.terminating]
-    manifests = [*workload.services(cache), workload.disruption_budget(cache)]
+    manifests = [*workload.services(cache), workload.disruption_budget(cache, cache.name, selector(cache))]
     for manifest in [workload.deployment(cache, deployed), *manifests] if deployed else manifests:
         existing = fleet.get(manifest["kind"], manifest["metadata"]["name"])
         writes += apply_if_changed(manifest, existing, applied=world.applied)

@@ -9,6 +9,8 @@ from kvscope.plan.core.stored import BundleSet, RollRecord
 from kvscope.plan.core.world import Child, Contact, World
 from kvscope_runtime.contract.pod import PodReport
 
+_ENDED = ("Failed", "Succeeded")
+
 
 @dataclass(frozen=True)
 class ServingPod:
@@ -22,7 +24,7 @@ class ServingPod:
 
     @property
     def ready(self) -> bool:
-        return self.child.condition("Ready").get("status") == "True" and not self.child.terminating
+        return self.child.ready
 
     @property
     def report(self) -> PodReport | None:
@@ -57,10 +59,13 @@ class Fleet:
         self.owned = [child for child in children if cache.uid in child.owners] + self.orphans
         pods = [child for child in children if child.kind == "Pod"]
         self.store_pods = [pod for pod in pods if pod.label(names.JOB)]
+        self.router_pods = [
+            pod for pod in pods if pod.label(names.ROUTER) and pod.status.get("phase") not in _ENDED
+        ]
         self.pods = [
             ServingPod(pod, world.contacts.get(pod.uid))
             for pod in pods
-            if pod.label(names.IDENTITY) and pod.status.get("phase") not in ("Failed", "Succeeded")
+            if pod.label(names.IDENTITY) and pod.status.get("phase") not in _ENDED
         ]
         self.ready_pods = [pod for pod in self.pods if pod.ready]
         self.history = RollHistory(

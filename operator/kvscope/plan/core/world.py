@@ -28,6 +28,7 @@ class Defaults:
     runtime_image: str
     assigned_users: bool = False
     """The cluster gives pods their user and group."""
+    router_image: str = "docker.io/haproxytech/haproxy-debian:3.0"
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Child:
     @property
     def terminating(self) -> bool:
         return "deletionTimestamp" in self.manifest["metadata"]
+
+    @property
+    def ready(self) -> bool:
+        return self.condition("Ready").get("status") == "True" and not self.terminating
 
     def label(self, key: str) -> str | None:
         return self.manifest["metadata"].get("labels", {}).get(key)  # type: ignore[no-any-return]

@@ -59,7 +59,7 @@ def container(
         "image": image,
         "command": command,
         "env": [
-            {"name": key, "value": _literal(value)}
+            {"name": key, "value": literal(value)}
             if isinstance(value, str)
             else {"name": key, "valueFrom": value}
             for key, value in {"HOME": "/tmp", **env}.items()
@@ -185,14 +185,14 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
         mounts=mounts,
         resources=cache.spec.resources,
     ) | {
-        "args": [_literal(arg) for arg in args],
+        "args": [literal(arg) for arg in args],
         "ports": [
             {"name": "http", "containerPort": pod.SERVING_PORT},
             {"name": "admin", "containerPort": pod.ADMIN_PORT},
         ],
-        "startupProbe": _probe(pod.STARTUP_PATH, period=2, failures=_STARTUP_SECONDS // 2),
-        "readinessProbe": _probe(pod.READY_PATH, period=2, failures=3),
-        "livenessProbe": _probe(pod.LIVE_PATH, period=10, failures=6),
+        "startupProbe": probe(pod.STARTUP_PATH, period=2, failures=_STARTUP_SECONDS // 2),
+        "readinessProbe": probe(pod.READY_PATH, period=2, failures=3),
+        "livenessProbe": probe(pod.LIVE_PATH, period=10, failures=6),
         "lifecycle": {"preStop": {"sleep": {"seconds": _DEREGISTER_SECONDS}}},
     }
 
@@ -258,7 +258,7 @@ def _volumes(cache: CacheNamespace, record: RollRecord) -> list[Manifest]:
     return volumes
 
 
-def _probe(path: str, *, period: int, failures: int) -> dict[str, Any]:
+def probe(path: str, *, period: int, failures: int) -> dict[str, Any]:
     return {
         "httpGet": {"path": path, "port": pod.ADMIN_PORT},
         "periodSeconds": period,
@@ -271,6 +271,6 @@ def _drain_seconds(cache: CacheNamespace) -> int:
     return math.ceil(seconds(cache.spec.rollout.drain_timeout))
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """The kubelet would replace $(NAME) with a variable that the identity does not cover."""
     return text.replace("$", "$$")

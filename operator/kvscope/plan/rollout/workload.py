@@ -39,14 +39,9 @@ def deployment(cache: CacheNamespace, record: RollRecord) -> Manifest:
     )
 
 
-def services(cache: CacheNamespace) -> list[Manifest]:
-    """The Service for callers, and a headless one for routers. Neither offers the admin port."""
+def services(cache: CacheNamespace, *, front: dict[str, str] | None = None) -> list[Manifest]:
+    """The Service for callers, which leads to the pods with the labels `front`, and a headless one."""
     service = cache.spec.service
-    pods = {**selector(cache), names.SERVING: "true"}
-
-    def ports(port: int) -> list[Manifest]:
-        return [{"name": _scheme(cache), "port": port, "targetPort": SERVING_PORT, "protocol": "TCP"}]
-
     return [
         child_manifest(
             cache,
@@ -55,30 +50,49 @@ def services(cache: CacheNamespace) -> list[Manifest]:
             cache.name,
             labels=service.labels,
             annotations=service.annotations,
-            spec={"type": service.type, "selector": pods, "ports": ports(service.port)},
+            spec={
+                "type": service.type,
+                "selector": front or _serving(cache),
+                "ports": _ports(cache, service.port),
+            },
         ),
-        child_manifest(
-            cache,
-            "v1",
-            "Service",
-            f"{cache.name}-headless",
-            spec={"clusterIP": "None", "selector": pods, "ports": ports(SERVING_PORT)},
-        ),
+        pod_service(cache, headless_name(cache), clusterIP="None"),
     ]
+
+
+def pod_service(cache: CacheNamespace, name: str, **spec: str) -> Manifest:
+    """One that always leads straight to the serving pods."""
+    ports = _ports(cache, SERVING_PORT)
+    return child_manifest(
+        cache, "v1", "Service", name, spec={**spec, "selector": _serving(cache), "ports": ports}
+    )
+
+
+def headless_name(cache: CacheNamespace) -> str:
+    return f"{cache.name}-headless"
+
+
+def _serving(cache: CacheNamespace) -> dict[str, str]:
+    return {**selector(cache), names.SERVING: "true"}
+
+
+def _ports(cache: CacheNamespace, port: int) -> list[Manifest]:
+    """No Service offers the admin port."""
+    return [{"name": _scheme(cache), "port": port, "targetPort": SERVING_PORT, "protocol": "TCP"}]
 
 
 def endpoint(cache: CacheNamespace) -> str:
     return f"{_scheme(cache)}://{cache.name}.{cache.metadata.namespace}.svc:{cache.spec.service.port}"
 
 
-def disruption_budget(cache: CacheNamespace) -> Manifest:
+def disruption_budget(cache: CacheNamespace, name: str, labels: dict[str, str]) -> Manifest:
     return child_manifest(
         cache,
         "policy/v1",
         "PodDisruptionBudget",
-        cache.name,
+        name,
         spec={
-            "selector": {"matchLabels": selector(cache)},
+            "selector": {"matchLabels": labels},
             "maxUnavailable": 1,
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
         },
