@@ -3341,6 +3341,7 @@ rules:
   - watch
   - create
   - patch
+  - delete
 - apiGroups:
   - apps
   resources:
@@ -3351,6 +3352,7 @@ rules:
   - watch
   - create
   - patch
+  - delete
 - apiGroups:
   - policy
   resources:
@@ -3361,6 +3363,7 @@ rules:
   - watch
   - create
   - patch
+  - delete
 - apiGroups:
   - ''
   resources:
