@@ -24,6 +24,17 @@ class Design:
         self.tenants, self.policies = {}, {}
         self.everything = 0
         """Rises when all state is retired."""
+        self.governors = {}
+        self.rotations = dict.fromkeys(TENANTS, 0)
+        """Those that have reached each Tenant through a policy."""
+
+    def take_effect(self):
+        """A move keeps a Tenant's state, unless it brings it under a rotate request that is news."""
+        governors = {name: key for name in self.tenants if (key := self.governing(name)[0])}
+        for name, key in governors.items():
+            is_news = self.policies[key]["life"] not in self.governors.values()
+            self.rotations[name] += is_news and self.policies[key]["life"] < 0
+        self.governors = {name: self.policies[key]["life"] for name, key in governors.items()}
 
     def governing(self, name):
         tenant = self.tenants[name]
@@ -53,7 +64,7 @@ class Design:
         lives = tuple(self.tenants[n]["life"] for n in (members if scope == "Group" else [name]))
         return (
             self.everything,
-            self.policies[governor]["life"],
+            self.policies[governor]["life"] if scope == "Group" else self.rotations[name],
             scope,
             lives,
             scope == "Principal" and principal,
@@ -118,7 +129,7 @@ class Edits(RuleBasedStateMachine):
             self.sim.delete(kind, name)
             del known[name]
         elif name in known:
-            known[name]["life"] = next(self.count)
+            known[name]["life"] = -next(self.count)  # Negative once it has been asked to rotate.
             self.sim.annotate(kind, name, "rotate", str(known[name]["life"]))
 
     @rule(what=st.sampled_from(["weights", "engine", "rotate", "root key"]))
@@ -152,6 +163,7 @@ class Edits(RuleBasedStateMachine):
 
     @invariant()
     def reuse_follows_the_design(self):
+        self.design.take_effect()
         for _ in range(3):
             self.sim.step(survives=lambda: self.losses.random() < 0.5)
         gate = Policy(self.sim.settle().bundles().bundle)

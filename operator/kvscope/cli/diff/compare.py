@@ -77,7 +77,7 @@ def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unkno
     if old is None:
         return result
     staying = sorted(set(was) & set(will))
-    result.cold = scopes.gone_cold(old, new)
+    result.cold = scopes.gone_cold(old, new, after.final.world)
     if (roll := result.roll) and roll.pods_restarted and staying:
         cause = "the new version starts empty" if roll.new_version else "restarted pods start empty"
         # A scope is retired at once, so it is worth its own line only while the roll is held.

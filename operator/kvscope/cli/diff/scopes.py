@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kvscope.api import names
 from kvscope.api.sharing_policy import Budget
 from kvscope.cli.diff.report import Cold, NewSharing
+from kvscope.plan.access.scopes import draw_scopes
 from kvscope.plan.access.sharing import Circle
 from kvscope.plan.core.verdicts import listing
+from kvscope.plan.core.world import World
 from kvscope.plan.serving import Serving
 
 _KEPT_APART = ("Principal", "None")
+_NEW = "new"
 
 
 def new_sharing(old: Serving | None, new: Serving) -> Iterator[NewSharing]:
@@ -33,12 +37,13 @@ def new_sharing(old: Serving | None, new: Serving) -> Iterator[NewSharing]:
         yield NewSharing("Principals", "", [sorted(joined)])
 
 
-def gone_cold(old: Serving, new: Serving) -> list[Cold]:
-    """A scope keeps its epoch exactly as long as it keeps its name and its basis."""
+def gone_cold(old: Serving, new: Serving, world: World) -> list[Cold]:
+    """Those whose scope would get a new epoch, if `world` followed on `old`."""
+    drawn = draw_scopes(new.cache, new.sharing, replace(world, draw=lambda: _NEW), previous=old.issue.scopes)
     by_cause = defaultdict(list)
     causes: dict[tuple[str, str], str] = {}
     for tenant, was, will in _staying(old, new):
-        if was == will and old.issue.scopes[was].basis == new.issue.scopes[will].basis:
+        if was == will and drawn[will].epoch != _NEW:
             continue
         before, after = old.sharing.circles[was], new.sharing.circles[will]
         if before.kind != "None":
@@ -73,10 +78,14 @@ def _terms(budget: Budget | None) -> str:
 def _cause(old: Circle, new: Circle) -> str:
     if old.kind != new.kind:
         return f"the scope changes from {old.kind} to {new.kind}"
-    if old.policy.name != new.policy.name:
+    if new.kind == "Group" and old.policy.name != new.policy.name:
         return f"SharingPolicy {new.policy.name} takes over from {old.policy.name}"
     if [member.name for member in old.members] != [member.name for member in new.members]:
         return f"the members of {new.policy.name} change"
     if old.policy.spec.rotate_every != new.policy.spec.rotate_every:
+        if old.policy.name != new.policy.name:
+            return f"{new.policy.name} has another rotateEvery than {old.policy.name}"
         return f"rotateEvery of {new.policy.name} changes"
+    if old.policy.name != new.policy.name:
+        return f"a {names.ROTATE} annotation comes with the move to {new.policy.name}"
     return f"a {names.ROTATE} annotation changes"

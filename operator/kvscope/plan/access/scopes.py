@@ -1,12 +1,14 @@
 """Epochs and secrets.
 
 An epoch is kept only from one bundle to the next, and only while everything that it was drawn for is
-unchanged. Nothing else remembers it, so a retired salt cannot return.
+unchanged. Nothing else remembers it, so a retired salt cannot return. Which policy governs is no part of
+that, since it decides nothing of who shares: a Group's scope bears its policy's name.
 """
 
 import base64
 import hmac
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from kvscope.api import names, sharing_policy
 from kvscope.api.base import seconds
@@ -18,6 +20,21 @@ from kvscope.plan.core.portable import is_portable
 from kvscope.plan.core.world import World
 from kvscope_runtime.contract.bundle import Amount, Budget, Scope, TierBudget
 from kvscope_runtime.contract.encoding import canonical
+
+
+class _Basis(NamedTuple):
+    """`Scope.basis`. The last two parts repeat among scopes, and so take little of a gzipped bundle."""
+
+    own: str
+    """A digest of the CacheNamespace's and the members' marks, the kind and the period."""
+    policy: str = ""
+    """A digest of the governing policy's mark."""
+    drawn_under: str = ""
+    """The uid of the policy that governed when the epoch was drawn. It is part of the secret."""
+
+    @classmethod
+    def of(cls, scope: Scope) -> "_Basis":
+        return cls(*scope.basis.split(".", 2))
 
 
 def derive(root_key: bytes, *context: object) -> str:
@@ -42,21 +59,38 @@ def draw_scopes(
     budgets = {
         name: _budget(world.policies[name]) for name in {c.policy.name for c in sharing.circles.values()}
     }
+    involved = budgets.keys() | {scope.policy for scope in previous.values()}
+    marks = {
+        name: derive(world.root_key, "policy", mark(world.policies[name]))[:12]
+        for name in involved & world.policies.keys()
+    }
+    in_force = {_Basis.of(scope).policy for scope in previous.values()}
     scopes = {}
     for name, circle in sharing.circles.items():
-        every = circle.policy.spec.rotate_every
+        policy, every = circle.policy, circle.policy.spec.rotate_every
         period = seconds(every) if every else None
-        # Keyed by the root key, so that a new one retires every epoch.
-        basis = derive(world.root_key, "basis", mark(cache), _marks(circle), circle.kind, str(period))[:16]
-        last = previous.get(name)
+        members = [mark(member) for member in circle.members]
+        basis = _Basis(_own(world, cache, circle, period, members), marks[policy.name], policy.uid)
+        epoch = None
+        if last := previous.get(name):
+            was = _Basis.of(last)
+            if not was.policy:  # From a release that noted one digest of it all.
+                stays = was.own == _own(world, cache, circle, period, [mark(policy), *members])
+            else:
+                # A move retires nothing, unless the policy on either side of it has asked for that.
+                left_quietly = marks.get(last.policy, was.policy) == was.policy
+                joins_quietly = basis.policy in in_force or policy.annotation(names.ROTATE) is None
+                stays = was.own == basis.own and left_quietly and joins_quietly
+            if stays:
+                epoch, basis = last.epoch, basis._replace(drawn_under=was.drawn_under or policy.uid)
         scopes[name] = Scope(
             kind=circle.kind,
-            policy=circle.policy.name,
-            epoch=last.epoch if last and last.basis == basis else world.draw(),
-            basis=basis,
+            policy=policy.name,
+            epoch=epoch or world.draw(),
+            basis=".".join(basis),
             secret="",
             rotate_every=period,
-            budget=budgets[circle.policy.name],
+            budget=budgets[policy.name],
         )
     return scopes
 
@@ -64,12 +98,13 @@ def draw_scopes(
 def with_secret(
     scope: Scope, circle: Circle, *, cache: CacheNamespace, identity: str, root_key: bytes
 ) -> Scope:
-    uids = [cache.uid, circle.policy.uid, *(member.uid for member in circle.members)]
+    uids = [cache.uid, _Basis.of(scope).drawn_under, *(member.uid for member in circle.members)]
     return scope.model_copy(update={"secret": derive(root_key, "scope", identity, uids, scope.epoch)})
 
 
-def _marks(circle: Circle) -> list[list[str | None]]:
-    return [mark(circle.policy), *(mark(member) for member in circle.members)]
+def _own(world: World, cache: CacheNamespace, circle: Circle, period: float | None, marks: object) -> str:
+    # Keyed by the root key, so that a new one retires every epoch.
+    return derive(world.root_key, "basis", mark(cache), marks, circle.kind, str(period))[:16]
 
 
 def _budget(policy: SharingPolicy) -> Budget:
