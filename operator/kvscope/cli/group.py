@@ -12,7 +12,7 @@ LOOK = "Look"
 CHECK = "Check files"
 ACT = "Act"
 """The headings in `--help`."""
-_ORDER = ("status", "history", "explain", "top", "verify", "validate", "diff", "simulate", "rotate")
+_ORDER = ("status", "history", "explain", "top", "verify", "import", "validate", "diff", "simulate", "rotate")
 NOT_IN_IMAGE = {"matplotlib": "matplotlib", "numpy": "numpy", "rattler": "py-rattler", "uv": "uv"}
 """By module, the packages that manifests/Dockerfile leaves out."""
 
@@ -58,7 +58,9 @@ def command_first(args: list[str]) -> list[str]:
     flags, rest = args[:end], args[end:]
     if not rest or rest[0].startswith("-"):
         return [_detached(word) for word in rest]
-    return [_detached(word) for word in (rest[0], *flags, *rest[1:])]
+    # What follows `--` is another program's.
+    own = rest.index("--") if "--" in rest else len(rest)
+    return [*(_detached(word) for word in (rest[0], *flags, *rest[1:own])), *rest[own:]]
 
 
 def _detached(word: str) -> str:

@@ -12,6 +12,7 @@ from kvscope.cli.diff import command as diff
 from kvscope.cli.explain import command as explain
 from kvscope.cli.group import KubectlGroup
 from kvscope.cli.history import command as history
+from kvscope.cli.importing import command as importing
 from kvscope.cli.key import command as key
 from kvscope.cli.simulate import command as simulate
 from kvscope.cli.status import command as status
@@ -19,7 +20,7 @@ from kvscope.cli.top import command as top
 from kvscope.cli.verify import command as verify
 
 _COMMANDS = (
-    *(actions, demo, diff, explain, history, key, operator),
+    *(actions, demo, diff, explain, history, importing, key, operator),
     *(sandbox, simulate, status, top, validate, verify),
 )
 

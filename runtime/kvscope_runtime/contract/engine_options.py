@@ -1,6 +1,7 @@
 """What kvscope knows of vLLM's flags and variables, from the table in `engine_options.toml`."""
 
 import difflib
+import math
 import tomllib
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
@@ -35,6 +36,15 @@ FLAGS |= {
 REPEATS: tuple[str, ...] = tuple(_TABLE["repeats"]["flags"].split())
 PATH_FLAGS: tuple[str, ...] = tuple(_TABLE["paths"]["flags"].split())
 
+_SYNTAX = {part: names.split() for part, names in _TABLE["syntax"].items()}
+SHORT: dict[str, str] = dict(pair.split("=") for pair in _SYNTAX["short"])
+NEVER_OFF: list[str] = _SYNTAX["never-off"]
+FIELDS: dict[str, str] = _TABLE["import"]["fields"]
+RENAMED: dict[str, str] = _TABLE["import"]["renamed"]
+NOT_IMPORTED: dict[str, str] = {
+    name: group["reason"] for group in _TABLE["import"]["left-out"] for name in group["names"].split()
+}
+
 
 def flag(name: str) -> Option:
     return FLAGS.get(name, _UNLISTED)
@@ -55,6 +65,14 @@ def is_known_flag(name: str) -> bool:
     head, _, rest = plain.partition("-")
     opposite = {"enable": f"disable-{rest}", "disable": f"enable-{rest}"}.get(head)
     return name in FLAGS or plain in FLAGS or opposite in FLAGS
+
+
+def most_values(name: str) -> float:
+    """An unknown flag may take any number."""
+    is_switch = name in _SYNTAX["switches"] or name.startswith(("enable-", "disable-", "no-"))
+    if is_switch and name not in _SYNTAX["valued"]:
+        return 0
+    return math.inf if name in _SYNTAX["lists"] or name not in FLAGS else 1
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -1,11 +1,13 @@
 """Reads Kubernetes objects from files, folders and stdin, as kubectl does, and remembers their lines."""
 
 import contextlib
+import json
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +15,7 @@ import yaml
 from yaml.composer import Composer
 
 from kvscope.cli.errors import CliError
+from kvscope.cli.files import json_nodes
 
 Field = tuple[str | int, ...]
 
@@ -58,8 +61,24 @@ class FileDocument:
             return None
 
     def problem(self, field: Field, message: str, *, line: int | None = None) -> Problem:
-        line = line or _find(self.node, field)[0]
+        line = line or self.find(field)[0]
         return Problem(self.file, line, self.number, self.title, dotted(field) or None, message)
+
+    def find(self, field: Field) -> tuple[int, yaml.Node]:
+        """The field's line and node, or those of its nearest parent that is there."""
+        line, node = self.node.start_mark.line + 1, self.node
+        for step in field:
+            if id(node) not in self._indexes:
+                self._indexes[id(node)] = {key: (at, child) for key, at, child in _children(node)}
+            if step not in self._indexes[id(node)]:
+                break
+            line, node = self._indexes[id(node)][step]
+        return line, node
+
+    @cached_property
+    def _indexes(self) -> dict[int, dict[str | int, tuple[int, yaml.Node]]]:
+        """A search through a mapping for each of its problems would take quadratic time."""
+        return {}
 
     def repeated_keys(self, field: Field = (), node: yaml.Node | None = None) -> Iterator[Problem]:
         """One of the two values would be dropped without a word."""
@@ -77,11 +96,8 @@ def dotted(field: Field) -> str:
 
 
 def read(paths: Sequence[Path]) -> Iterator[FileDocument | Problem]:
-    for name, data in _contents(paths):
-        if len(data) > MAX_BYTES:
-            yield Problem(name, None, None, None, None, f"is larger than {MAX_BYTES >> 20} MiB; split it")
-        else:
-            yield from _documents(name, data)
+    for name, data in contents(paths):
+        yield from parse(name, data)
 
 
 @contextlib.contextmanager
@@ -93,7 +109,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise CliError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _contents(paths: Sequence[Path]) -> Iterator[tuple[str, bytes]]:
+def contents(paths: Sequence[Path]) -> Iterator[tuple[str, bytes]]:
     distinct = {os.path.realpath(file): file for path in paths for file in _files(path)}
     for path in distinct.values():
         with opened(path) as file:
@@ -131,6 +147,13 @@ class _Loader(Composer, yaml.CSafeLoader):
             return f"{_TAG}bool"
         return f"{_TAG}float" if re.fullmatch(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]{1,2}", value) else tag
 
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            cause = f"a value does not fit its type, {node.tag.replace(_TAG, '!!')}; put text in quotes"
+            raise yaml.MarkedYAMLError(problem=cause, problem_mark=node.start_mark) from None
+
     def flatten_mapping(self, node: Any) -> None:
         """Drops what `<<` brought and the mapping overrides, so that only a true repeat remains."""
         own = {id(key) for key, _ in node.value}
@@ -143,11 +166,36 @@ class _Loader(Composer, yaml.CSafeLoader):
         return {key if isinstance(key, str) else str(key).lower(): value for key, value in entries.items()}
 
 
-def _documents(file: str, data: bytes) -> Iterator[FileDocument | Problem]:
-    loader, number, line = _Loader(data), 0, None
+def is_plain_text(text: str) -> bool:
+    """Whether kubectl reads this as a string when it has no quotes."""
+    is_number = re.fullmatch(r"[-+]?(0[ox][0-9a-f_]+|[0-9_.]+(e[-+]?[0-9]+)?)", text, re.IGNORECASE)
+    return not is_number and text not in ("y", "Y", "n", "N")
+
+
+def _nodes(loader: _Loader, file: str, data: bytes) -> Iterator[yaml.Node]:
+    """As in kubectl, what starts with a brace is JSON if it can be."""
+    if re.match(rb"[\s\0\xef\xbb\xbf\xfe\xff]*\{", data):
+        try:
+            yield from json_nodes.compose(data.decode(json.detect_encoding(data)))
+            return
+        except json.JSONDecodeError as error:
+            if file.lower().endswith(".json") and re.search(rb"(?i)\\ud[89ab]", data):
+                # YAML's parser would stop at the emoji, and not at the mistake.
+                mark: Any = yaml.Mark(file, 0, error.lineno - 1, 0, None, 0)
+                raise yaml.MarkedYAMLError(problem=error.msg, problem_mark=mark) from None
+        except ValueError:
+            pass
+    while loader.check_node() and (node := loader.get_node()):
+        yield node
+
+
+def parse(file: str, data: bytes) -> Iterator[FileDocument | Problem]:
+    if len(data) > MAX_BYTES:
+        yield Problem(file, None, None, None, None, f"is larger than {MAX_BYTES >> 20} MiB; split it")
+        return
+    loader, line = _Loader(data), None
     try:
-        while (node := loader.get_node() if loader.check_node() else None) is not None:
-            number += 1
+        for number, node in enumerate(_nodes(loader, file, data), 1):
             _weigh(node, {})
             yield from _objects(FileDocument(file, number, node, loader.construct_document(node)))
         return
@@ -159,8 +207,6 @@ def _documents(file: str, data: bytes) -> Iterator[FileDocument | Problem]:
         cause, line = f"{error.reason}; save it as UTF-8", data[: error.position].count(b"\n") + 1
     except (RecursionError, OverflowError):
         cause = "its nesting or its aliases have no reasonable end"
-    except (ValueError, KeyError, AttributeError):
-        cause = "a value does not fit its !!tag"
     yield Problem(file, line, None, None, None, f"not YAML or JSON: {cause}")
 
 
@@ -184,7 +230,7 @@ def _objects(document: FileDocument) -> Iterator[FileDocument]:
     is_list = isinstance(content, dict) and str(content.get("kind")).endswith("List")
     if is_list and isinstance(content.get("items"), list):
         for index, item in enumerate(content["items"]):
-            node = _find(document.node, ("items", index))[1]
+            node = document.find(("items", index))[1]
             yield from _objects(FileDocument(document.file, document.number, node, item))
     elif content is not None:
         yield document
@@ -197,17 +243,3 @@ def _children(node: yaml.Node) -> list[tuple[str | int, int, yaml.Node]]:
     if isinstance(node, yaml.SequenceNode):
         return [(index, item.start_mark.line + 1, item) for index, item in enumerate(node.value)]
     return []
-
-
-def _find(node: yaml.Node, field: Field) -> tuple[int, yaml.Node]:
-    """The field's line and node, or those of its nearest parent that is there."""
-    line = node.start_mark.line + 1
-    for wanted in field:
-        if isinstance(node, yaml.SequenceNode) and isinstance(wanted, int):
-            node = node.value[wanted]
-            line = node.start_mark.line + 1
-        elif found := [child for child in _children(node) if child[0] == wanted]:
-            _, line, node = found[-1]
-        else:
-            break
-    return line, node

@@ -5,7 +5,7 @@ The shape comes from the CRDs' schemas, and the rules are the Python twins of th
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -79,9 +79,13 @@ class Validation:
 
 
 def validate(paths: Sequence[Path]) -> Validation:
+    return validated(documents.read(paths))
+
+
+def validated(read: Iterable[FileDocument | Problem]) -> Validation:
     result = Validation()
     first: dict[tuple[str | None, str, str], FileDocument] = {}
-    for document in documents.read(paths):
+    for document in read:
         if isinstance(document, Problem):
             result.problems.append(document)
         elif not _concerns_kvscope(document.content):

@@ -8,7 +8,7 @@ from kvscope_runtime.contract import speculation
 from kvscope_runtime.contract.files import File, holds
 
 # Each sets one key of --speculative-config. Guides for earlier releases of vLLM have --speculative-model.
-_SHORTHANDS = {
+SHORTHANDS = {
     "spec-method": "method",
     "spec-tokens": "num_speculative_tokens",
     "spec-model": "model",
@@ -20,7 +20,7 @@ def mistakes(engine: EngineSpec) -> Iterator[str]:
     given, spec = _given(engine), engine.speculative
     if (draft := speculation.unpinned_draft(given)) is not None:
         yield f"spec.engine.args: the draft {draft!r} would not be pinned; {speculation.REMEDY}"
-    if spec and (twice := [key for key in _SHORTHANDS.values() if key in given]):
+    if spec and (twice := [key for key in SHORTHANDS.values() if key in given]):
         yield f"spec.engine.args: engine.speculative sets the speculative option {twice[0]}; remove it here"
     if engine.draft_name and given.get("subfolder"):
         yield "spec.engine.args: remove the speculative option subfolder; set the draft's source.subPath"
@@ -55,5 +55,5 @@ def _given(engine: EngineSpec) -> dict[str, object]:
     flags = extra_flags(engine)
     whole = {flag.name for flag in flags if "speculative-config".startswith(flag.name)}
     others = [flag for flag in flags if flag.name not in whole]
-    values = ((key, value_of(name, others)) for name, key in _SHORTHANDS.items())
+    values = ((key, value_of(name, others)) for name, key in SHORTHANDS.items())
     return keys_of("speculative-config", flags) | {key: value for key, value in values if value is not None}
