@@ -18,12 +18,21 @@ from kvscope_runtime.contract.bundle import Budget
 from tests.support.families import PUBLISHED, layers_of
 from tests.support.rig import Rig, policy, stamp
 
+TOOL_CALL = 2
+
+
+class TracedRig(Rig):
+    says = 1
+
+    def sample(self, request, plan):
+        return [] if request.is_prefill_chunk else [self.says]
+
 
 def on_the_scheduler(prompts, *, blocks, layout, stock, budget=None):
     """How many blocks of each prompt vLLM reports as cached."""
     size, spans = layout.block_size, {group.kind: group.span for group in layout.groups}
     longest = 4 * (max(len(prompt.blocks) for prompt in prompts) + 1)
-    rig = Rig(
+    rig = TracedRig(
         blocks=blocks,
         block_size=4,
         max_model_len=longest,
@@ -40,8 +49,10 @@ def on_the_scheduler(prompts, *, blocks, layout, stock, budget=None):
         rig.configure(
             policy(budgets={one.tenant: budget or Budget() for one in prompts}, eviction="Adaptive")
         )
+        rig.scheduler.kvscope.endings._marks = frozenset({TOOL_CALL})
     reused = []
     for prompt in prompts:
+        rig.now, rig.says = prompt.at, TOOL_CALL if prompt.calls_tool else 1
         tokens = [token for block in prompt.blocks for token in [block] * 4]
         request_id = rig.add(stamp(prompt.tenant), tokens + [0] * bool(prompt.tokens % size))
         rig.drain()

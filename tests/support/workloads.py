@@ -153,6 +153,6 @@ WORKLOADS = {
 def prompts(name, *, count, seed=0, tenants=16):
     rng, numbering = random.Random(seed), Numbering()
     return [
-        Prompt(len(ids) * BLOCK_SIZE + 100, numbering.chain(ids), f"tenant-{owner % tenants}")
-        for owner, ids in itertools.islice(WORKLOADS[name](rng), count)
+        Prompt(len(ids) * BLOCK_SIZE + 100, numbering.chain(ids), f"tenant-{owner % tenants}", float(at))
+        for at, (owner, ids) in enumerate(itertools.islice(WORKLOADS[name](rng), count))
     ]

@@ -156,6 +156,7 @@ class Visit:
 
     __slots__ = (
         "account",
+        "calls_tool",
         "cause",
         "guessed",
         "held_for",
@@ -195,6 +196,8 @@ class Visit:
         """How many of its leading blocks are pinned as public."""
         self.new_blocks = 0
         """How many of its prompt's blocks the scope had not had before."""
+        self.calls_tool = False
+        """Whether its output does. Known at its end."""
         self.worst_case = 0
         self.held_since: float | None = None
         self.held_for: QueueCause = "limit"

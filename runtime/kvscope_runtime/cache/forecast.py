@@ -1,9 +1,9 @@
 """Learns how soon idle blocks are asked for again, by their kind and their age.
 
-This is survival analysis, with time counted in requests. Every remembered prefix is watched from the moment
-it goes idle until it is asked for or forgotten, whether or not its blocks are still cached, so what is learnt
-does not depend on what was evicted. A block's worth is its Gittins index: the best rate of hits, per block
-and request, that keeping it a while longer can earn.
+This is survival analysis, by the clock: a tool or a person takes as long whatever else the pod serves. Every
+remembered prefix is watched from the moment it goes idle until it is asked for or forgotten, whether or not
+its blocks are still cached, so what is learnt does not depend on what was evicted. A block's worth is its
+Gittins index: the best rate of hits, per block and second, that keeping it a while longer can earn.
 
 Three things keep a wrong lesson cheap. Worth is a confidence interval, and eviction leaves LRU order only
 where two intervals are apart; with no evidence it is LRU. They must be apart by a margin, since a small gain
@@ -13,6 +13,7 @@ The tables hold counts by kind and age, and nothing of any prompt.
 """
 
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +21,15 @@ from numpy.typing import NDArray
 Table = NDArray[np.float64]
 Column = NDArray[np.int64]
 
-BUCKETS_PER_DOUBLING = 3
+TICKS_PER_SECOND = 100
+"""Times and ages are in ticks."""
+BUCKETS_PER_DOUBLING = 2
 AGES = sorted({0} | {round(2 ** (step / BUCKETS_PER_DOUBLING)) for step in range(24 * BUCKETS_PER_DOUBLING)})
 """Where each age bucket starts."""
 
-CONFIDENCE = 1.0
+CONFIDENCE = 1.5
 """The half-width of an interval, in standard errors."""
-MARGIN = 2.5
+MARGIN = 1.25
 """How many times more the oldest run must be worth than the one that is evicted in its place."""
 CONTRADICTION = 4.0
 """In standard errors. About a hundred cells are tested at each refit, so less would be crying wolf."""
@@ -38,17 +41,17 @@ REFIT_EVERY = 64
 _STARTS = np.array(AGES, dtype=np.float64)
 _WIDTHS = np.diff(_STARTS, append=2 * _STARTS[-1])
 _DOUBLINGS = np.arange(0, len(AGES), BUCKETS_PER_DOUBLING)
-_SPANS = np.array([len(AGES), 27, 18, 12, 8, 5, 3, 2, 1])
-"""How many buckets ahead the index may look, longest first."""
 _TINY = 1e-9
 
 
 class Forecast:
-    def __init__(self, kinds: int) -> None:
-        self.now = 0
+    def __init__(self, kinds: int, clock: Callable[[], float]) -> None:
+        """`clock` gives seconds, and never goes back."""
+        self.requests = 0
         self.at_least: list[list[float]] = [[0.0] * len(AGES)] * kinds
         """By kind and age bucket, the lower end of its worth, over the margin."""
         self.at_most: list[list[float]] = [[np.inf] * len(AGES)] * kinds
+        self._clock = clock
         self._shape = (kinds, len(AGES))
         # One slot for each watched prefix, in flat arrays that a refit reads at C speed.
         self._kind, self._since, self._blocks = array("q"), array("q"), array("q")
@@ -66,6 +69,10 @@ class Forecast:
         self._fitted_at = 0
         self._due = REFIT_EVERY
 
+    @property
+    def now(self) -> int:
+        return int(self._clock() * TICKS_PER_SECOND)
+
     def watch(self, kind: int, blocks: int) -> int:
         if not self._vacant:
             self._vacant.append(len(self._kind))
@@ -75,26 +82,29 @@ class Forecast:
         self._kind[slot], self._since[slot], self._blocks[slot] = kind, self.now, blocks
         return slot
 
-    def end(self, slot: int, blocks: int, *, hit: bool) -> None:
-        """Stops watching some or all of a slot's blocks."""
-        self._ended.extend((self._kind[slot], self.now - self._since[slot], blocks, hit))
+    def end(self, slot: int, blocks: int, *, hit: bool) -> int:
+        """Stops watching some or all of a slot's blocks, and returns their age."""
+        age = self.now - self._since[slot]
+        self._ended.extend((self._kind[slot], age, blocks, hit))
         self._blocks[slot] -= blocks
         if not self._blocks[slot]:
             self._vacant.append(slot)
+        return age
 
     def tick(self) -> None:
-        self.now += 1
-        if self.now < self._due:
+        """A request starts."""
+        self.requests += 1
+        if self.requests < self._due:
             return
         watched = len(self._kind) - len(self._vacant)
-        self._gather(0.5 ** ((self.now - self._fitted_at) / max(HALF_LIFE, watched)))
+        self._gather(0.5 ** ((self.requests - self._fitted_at) / max(HALF_LIFE, watched)))
         # Blocks are asked for a prefix at a time, so the evidence counts in prefixes of typical size.
         overall = (self._sizes[1].sum() + 1) / (self._sizes[0].sum() + 1)
         size = ((self._sizes[1] + overall**2) / (self._sizes[0] + overall))[:, None]
         if _contradicts(self._recent / size, (self._evidence - self._recent) / size):
             self._evidence = self._recent.copy()
         self._fit(self._evidence / size)
-        self._fitted_at, self._due = self.now, self.now + max(REFIT_EVERY, watched // 32)
+        self._fitted_at, self._due = self.requests, self.requests + max(REFIT_EVERY, watched // 32)
 
     def _gather(self, fade: float) -> None:
         kind, age, blocks, hit = np.array(self._ended).reshape(-1, 4).T
@@ -128,7 +138,10 @@ class Forecast:
         ages = int(np.flatnonzero(evidence[1].any(axis=0)).max(initial=0)) + 1
         sums = np.zeros((2, len(kinds), ages + 1))
         np.cumsum(evidence[:, kinds, :ages], axis=2, out=sums[:, :, 1:])
-        ends = np.minimum(np.arange(ages)[:, None] + _SPANS, ages)
+        # A span runs from a bucket to any later doubling of age. The longest is first, and stands in for
+        # those that would end before they start.
+        ends = np.arange(ages, 0, -BUCKETS_PER_DOUBLING)
+        ends = np.where(ends > np.arange(ages)[:, None], ends, ages)
         hits, exposure = sums[:, :, ends] - sums[:, :, :-1, None]
         exposure += _TINY
         # The square root of a Poisson count has a standard error of one half.

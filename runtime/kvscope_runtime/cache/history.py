@@ -5,24 +5,34 @@ that precedes it, a trail is found by its first hash and needs no link to its pa
 evicted prompt from a new one, and gives each idle block the kind by which `forecast` learns:
 
 - A *shared* trail is one at whose end prompts part, such as a system prompt. Its kind is its number of uses.
-- Any other is the end of a prompt, and grows with its conversation. Its kind is the number of turns and the
-  size of the last one.
+- Any other is the end of a prompt, and grows with its conversation. At first its kind is the number of turns
+  and the size of the last one. From the fifth turn on, it is the conversation's *pace*: how long it has
+  lately paused between turns.
+- A turn that ends by calling a tool has kinds of its own, by pace too.
 
-Both scales are logarithmic. Which kinds are worth keeping is learnt and not assumed.
+All scales are logarithmic. Which kinds are worth keeping is learnt and not assumed.
 """
 
+import math
 from array import array
-from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from kvscope_runtime.cache.forecast import Forecast
+from kvscope_runtime.cache.forecast import TICKS_PER_SECOND, Forecast
 from kvscope_runtime.cache.memory import Entry, Memory
 from kvscope_runtime.contract.engine import EvictionCause
 
 USE_CLASSES = 4
 SIZE_CLASSES = 4
-KINDS = USE_CLASSES * (SIZE_CLASSES + 1)
+PACES = [math.log1p(seconds * TICKS_PER_SECOND) for seconds in (1, 3, 9, 27, 81)]
+"""Where one class of pace ends and the next begins."""
+LAST_PAUSE = 0.4
+"""Its weight in the pace, against that of all the earlier ones."""
+_SETTLED = (USE_CLASSES - 1) * SIZE_CLASSES
+_CALLING = _SETTLED + len(PACES) + 1
+_SHARED = _CALLING + len(PACES) + 1
+KINDS = _SHARED + USE_CLASSES
 
 TRAIL_COST = 48
 """A trail's own size, in the 8-byte words that the capacity counts."""
@@ -33,7 +43,19 @@ HEADER = 256
 
 
 class Trail(Entry):
-    __slots__ = ("cause", "key", "kind", "marks", "prompt_end", "shared", "slot", "start", "stops", "uses")
+    __slots__ = (
+        "cause",
+        "key",
+        "kind",
+        "marks",
+        "pace",
+        "prompt_end",
+        "shared",
+        "slot",
+        "start",
+        "stops",
+        "uses",
+    )
 
     def __init__(self, scope: str, marks: "array[int]", *, start: int) -> None:
         self.scope = scope
@@ -46,6 +68,8 @@ class Trail(Entry):
         self.stops = 0
         """Bit i is set if a hit could end after i + 1 blocks of the prompt: all, under full attention."""
         self.uses = 0
+        self.pace = 0.0
+        """The logarithm of its usual wait for the next use, in ticks."""
         self.shared = False
         self.kind = 0
         self.cause: EvictionCause = "pressure"
@@ -67,8 +91,8 @@ class Foresight(NamedTuple):
 
 
 class History:
-    def __init__(self, *, blocks: int, block_size: int) -> None:
-        self.forecast = Forecast(KINDS)
+    def __init__(self, *, blocks: int, block_size: int, clock: Callable[[], float]) -> None:
+        self.forecast = Forecast(KINDS, clock)
         self.memory: Memory[Trail] = Memory(min(max(64 * blocks, 1 << 19), 1 << 22), self._stop_watching)
         self._block_size = block_size
 
@@ -105,7 +129,14 @@ class History:
         return known, stops, cause
 
     def record(
-        self, scope: str, hashes: Sequence[Hashable], *, prompt_blocks: int, new: int, stops: int = -1
+        self,
+        scope: str,
+        hashes: Sequence[Hashable],
+        *,
+        prompt_blocks: int,
+        new: int,
+        stops: int = -1,
+        calls_tool: bool = False,
     ) -> list[Trail]:
         """Notes that these blocks are cached, `new` of them for the first time. Returns their trails."""
         path = self._follow(scope, hashes, hit=False)
@@ -117,7 +148,7 @@ class History:
             fork -= 1
         for trail in path[:fork]:
             trail.shared = True
-            trail.kind = USE_CLASSES * SIZE_CLASSES + min(trail.uses.bit_length() // 2, USE_CLASSES - 1)
+            trail.kind = _SHARED + min(trail.uses.bit_length() // 2, USE_CLASSES - 1)
         if fork < len(path):
             path[fork:] = [self._join(path[fork:], hashes[known:])]
         elif known < len(hashes):
@@ -125,8 +156,11 @@ class History:
         if fork < len(path):
             end = path[-1]
             end.prompt_end = prompt_blocks
-            size = min((new * self._block_size >> 9).bit_length() // 2, SIZE_CLASSES - 1)
-            end.kind = USE_CLASSES * size + min(end.uses.bit_length(), USE_CLASSES - 1)
+            if calls_tool or (turns := end.uses.bit_length()) >= USE_CLASSES - 1:
+                end.kind = (_CALLING if calls_tool else _SETTLED) + bisect_right(PACES, end.pace)
+            else:
+                size = min((new * self._block_size >> 9).bit_length() // 2, SIZE_CLASSES - 1)
+                end.kind = SIZE_CLASSES * turns + size
         for trail in reversed(path):
             trail.stops |= stops if stops < 0 else stops & (1 << trail.start + len(trail.marks)) - 1
             trail.slot = self.forecast.watch(trail.kind, len(trail.marks))
@@ -142,10 +176,11 @@ class History:
             length = _common_length(trail.marks, hashes, at)
             if not length:
                 break
-            if trail.slot is not None:
-                self.forecast.end(trail.slot, length, hit=hit)
+            waited = None if trail.slot is None else self.forecast.end(trail.slot, length, hit=hit)
             if length < len(trail.marks):
                 trail = self._split(trail, length)
+            if hit and waited is not None:
+                trail.pace += (math.log1p(waited) - trail.pace) * (LAST_PAUSE if trail.pace else 1)
             trail.slot = None
             path.append(trail)
             at += length
@@ -159,6 +194,7 @@ class History:
         first.shared = rest.shared or rest.start < rest.prompt_end
         first.stops = rest.stops & (1 << rest.start) - 1
         first.uses, first.cause, first.prompt_end = rest.uses, rest.cause, rest.prompt_end
+        first.pace = rest.pace
         self._file(rest)
         return self._file(first)
 

@@ -28,11 +28,12 @@ R = TypeVar("R", bound=Ranked)
 class RunQueues(Generic[R]):
     """Runs in order of age, in one queue for each kind."""
 
-    __slots__ = ("_chosen", "_queues")
+    __slots__ = ("_chosen", "_chosen_in", "_queues")
 
     def __init__(self) -> None:
         self._queues: dict[int, OrderedDict[R, None]] = {}
         self._chosen: R | None = None
+        self._chosen_in = 0
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -58,9 +59,10 @@ class RunQueues(Generic[R]):
         return [run for queue in self._queues.values() for run in queue]
 
     def victim(self, forecast: Forecast | None) -> R:
-        """Stays the same until it is used up, since generation asks for one block at a time."""
-        if self._chosen is None:
-            self._chosen = self._choose(forecast)
+        """Stays the same until the next request starts, since generation asks for one block at a time."""
+        requests = forecast.requests if forecast else 0
+        if self._chosen is None or self._chosen_in != requests:
+            self._chosen, self._chosen_in = self._choose(forecast), requests
         return self._chosen
 
     def _choose(self, forecast: Forecast | None) -> R:

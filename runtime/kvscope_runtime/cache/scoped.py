@@ -50,6 +50,7 @@ class ScopedCache:
         *,
         layout: Layout,
         forget: Callable[[list[int]], None],
+        clock: Callable[[], float],
         longest_request: int = 0,
         disabled: Mapping[str, str] | None = None,
     ) -> None:
@@ -60,7 +61,7 @@ class ScopedCache:
         self.disabled = dict(disabled or {})
         self.accounts: dict[str, Account] = {}
         self.owners: list[Owner | None] = [None] * blocks.stop
-        self.history = History(blocks=self.blocks, block_size=block_size)
+        self.history = History(blocks=self.blocks, block_size=block_size, clock=clock)
         self.pool = Pool(blocks, forecast=self.history.forecast, forget=forget)
         self.public = PublicPrefixes(layout)
         self.owner_mismatches = 0
@@ -169,9 +170,13 @@ class ScopedCache:
             self.pool.keep(visit, idle, start=len(hashes) - len(idle), trails=self.remember(visit, hashes))
 
     def remember(self, visit: Visit, hashes: Sequence[Hashable], *, stops: int = -1) -> list[Trail]:
-        prompt_blocks = visit.prompt_tokens // self.block_size
         return self.history.record(
-            visit.stamp.scope, hashes, prompt_blocks=prompt_blocks, new=visit.new_blocks, stops=stops
+            visit.stamp.scope,
+            hashes,
+            prompt_blocks=visit.prompt_tokens // self.block_size,
+            new=visit.new_blocks,
+            stops=stops,
+            calls_tool=visit.calls_tool,
         )
 
     def pin(self, visit: Visit, blocks: list[int]) -> None:

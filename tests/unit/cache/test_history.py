@@ -1,8 +1,14 @@
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvscope_runtime.cache.forecast import AGES, Forecast
+from kvscope_runtime.cache.forecast import AGES, TICKS_PER_SECOND, Forecast
 from kvscope_runtime.cache.history import LONGEST_PATH, History
+
+
+def new_history():
+    return History(blocks=16, block_size=4, clock=itertools.count().__next__)
 
 
 def chain(text):
@@ -17,7 +23,7 @@ def send(history, scope, text):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.text("xy", max_size=8)), max_size=40))
 def test_it_knows_exactly_what_the_same_scope_has_sent(requests):
-    history, sent = History(blocks=16, block_size=4), set()
+    history, sent = new_history(), set()
     for scope, text in requests:
         known, trails = send(history, scope, text)
         assert known == sum((scope, block) in sent for block in chain(text))
@@ -26,7 +32,7 @@ def test_it_knows_exactly_what_the_same_scope_has_sent(requests):
 
 
 def test_memory_is_bounded_and_a_flood_does_not_wipe_a_quiet_scope():
-    history = History(blocks=16, block_size=4)
+    history = new_history()
     history.memory.capacity = 2000
     send(history, "quiet", "abc")
     for number in range(1000):
@@ -38,7 +44,7 @@ def test_memory_is_bounded_and_a_flood_does_not_wipe_a_quiet_scope():
 
 
 def test_a_prompt_that_forks_at_every_block_costs_bounded_work():
-    history = History(blocks=16, block_size=4)
+    history = new_history()
     for length in range(200, 0, -1):
         send(history, "a", "x" * length + "y")
     send(history, "a", "x" * 200)
@@ -59,7 +65,7 @@ def teach(forecast, *, returning, requests):
 
 
 def test_the_forecast_learns_which_kind_returns_and_unlearns_it_soon():
-    forecast, young = Forecast(2), AGES.index(10)
+    forecast, young = Forecast(2, lambda: forecast.requests / TICKS_PER_SECOND), AGES.index(11)
     assert forecast.at_least[0][young] == 0
     teach(forecast, returning=0, requests=4000)
     assert forecast.at_least[0][young] > forecast.at_most[1][young]

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -22,7 +23,9 @@ def random_policy(rng, eviction):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_guaranteed_block_goes_only_when_no_other_is_left_and_is_then_counted(seed, eviction):
     rng, running, breaches = random.Random(seed), [], 0
-    cache = ScopedCache(range(BLOCKS), layout=Layout.plain(1), forget=lambda blocks: None)
+    cache = ScopedCache(
+        range(BLOCKS), layout=Layout.plain(1), forget=lambda blocks: None, clock=itertools.count().__next__
+    )
     for number in range(2000):
         if number % 200 == 0:
             cache.configure(random_policy(rng, eviction))

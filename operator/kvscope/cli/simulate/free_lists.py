@@ -3,10 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvscope.cli.simulate.replay import admit
+from kvscope.cli.simulate.replay import admit, visit_of
 from kvscope.cli.simulate.table import HashTable
 from kvscope.cli.simulate.trace import Prompt
-from kvscope_runtime.cache.accounts import Visit
 from kvscope_runtime.cache.checkpoints import Checkpoints, Piece
 from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.scoped import ScopedCache
@@ -102,15 +101,18 @@ class ScopedList:
         budget: Budget | None,
     ) -> None:
         self.table = HashTable()
-        self._cache = ScopedCache(range(blocks), layout=layout, forget=self.table.forget)
+        self._now = 0.0
+        self._cache = ScopedCache(
+            range(blocks), layout=layout, forget=self.table.forget, clock=lambda: self._now
+        )
         self._checkpoints = Checkpoints(self._cache, unit=layout.block_size)
         self._stamps = admit(self._cache, prompts, eviction=eviction, budget=budget)
         self._count, self._size = len(layout.groups), layout.block_size
         self._ends = [0] * blocks
 
     def begin(self, prompt: Prompt, held: Held, *, hit: int, junction: int) -> list[int]:
-        stamp, self._hashes, self._hit = self._stamps[prompt.tenant], prompt.blocks, hit
-        self._visit = Visit(stamp, self._cache.account(stamp.scope), prompt_tokens=prompt.tokens)
+        self._now, self._hashes, self._hit = prompt.at, prompt.blocks, hit
+        self._visit = visit_of(prompt, self._stamps[prompt.tenant], self._cache)
         self._cache.pool.claim([block for table in held for block in table.values()])
         return self._checkpoints.plan(self._visit, prompt.blocks, hit=hit, junction=junction)
 

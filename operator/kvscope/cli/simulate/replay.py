@@ -47,16 +47,18 @@ def kvscope(
     budget: Budget | None = None,
 ) -> list[int]:
     """The cache that pods run, with each tenant as one scope under `budget`."""
-    table, reused = HashTable(), []
-    cache = ScopedCache(range(blocks), layout=Layout.plain(block_size), forget=table.forget)
+    table, reused, now = HashTable(), [], 0.0
+    cache = ScopedCache(
+        range(blocks), layout=Layout.plain(block_size), forget=table.forget, clock=lambda: now
+    )
     stamps = admit(cache, prompts, eviction=eviction, budget=budget)
     for prompt in prompts:
         matchable, needed = _shape(prompt, block_size)
         if needed > blocks:
             reused.append(0)
             continue
-        stamp, whole = stamps[prompt.tenant], len(prompt.blocks)
-        visit = Visit(stamp, cache.account(stamp.scope), prompt_tokens=prompt.tokens)
+        now, whole = prompt.at, len(prompt.blocks)
+        visit = visit_of(prompt, stamps[prompt.tenant], cache)
         hit = table.lookup(prompt.blocks[:matchable])
         cache.pool.claim(hit)
         new = cache.take(visit, needed - len(hit))
@@ -76,6 +78,12 @@ def admit(
     rule = ScopeRule("1", budget or Budget())
     cache.configure(CachePolicy({stamp.scope: rule for stamp in stamps.values()}, eviction=eviction))
     return stamps
+
+
+def visit_of(prompt: Prompt, stamp: Stamp, cache: ScopedCache) -> Visit:
+    visit = Visit(stamp, cache.account(stamp.scope), prompt_tokens=prompt.tokens)
+    visit.calls_tool = prompt.calls_tool
+    return visit
 
 
 def optimal(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:

@@ -1,11 +1,22 @@
 """Reads a trace in Mooncake's format: one JSON object a line, with `input_length` and `hash_ids`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated
 
 from pydantic import BaseModel, Field, ValidationError
+
+LONGEST_LINE = 1 << 24
+"""In characters. A million tokens in blocks of 16, each named by a SHA-256, take a quarter of it."""
+_OPENERS: dict[str, Callable[..., IO[str]]] = {".xz": lzma.open, ".gz": gzip.open, ".bz2": bz2.open}
+_TOOL_CALLS = ("tool_calls", "function_call", "tool_use")
+"""As OpenAI's API has said it, now and formerly, and as Anthropic's does."""
 
 
 class TraceError(ValueError):
@@ -18,6 +29,9 @@ class Prompt:
     blocks: tuple[int, ...]
     """Its whole blocks. Two prompts have the same number where they are equal up to that block's end."""
     tenant: str | None = None
+    at: float = 0.0
+    """Seconds since the trace began. Never less than those of the prompt before."""
+    calls_tool: bool = False
 
 
 class _Line(BaseModel):
@@ -26,6 +40,18 @@ class _Line(BaseModel):
     input_length: Annotated[int, Field(ge=1)]
     hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]]
     tenant: str | int | None = None
+    timestamp: Annotated[
+        Annotated[float, Field(ge=0, lt=2**63)] | datetime | None, Field(union_mode="left_to_right")
+    ] = None
+    finish_reason: object = None
+
+    @property
+    def seconds(self) -> float | None:
+        if isinstance(self.timestamp, datetime):
+            return (
+                self.timestamp - datetime(1970, 1, 1, tzinfo=self.timestamp.tzinfo and UTC)
+            ).total_seconds()
+        return None if self.timestamp is None else self.timestamp / 1000
 
 
 class Numbering:
@@ -40,21 +66,41 @@ class Numbering:
 
 
 def read_trace(path: Path, *, block_size: int) -> list[Prompt]:
-    numbering = Numbering()
-    prompts = []
-    try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
-            for number, text in enumerate(lines, start=1):
-                if text.strip():
-                    line = _parse(text, block_size=block_size, where=f"{path}, line {number}")
-                    blocks = numbering.chain(line.hash_ids[: line.input_length // block_size])
-                    tenant = None if line.tenant is None else str(line.tenant)
-                    prompts.append(Prompt(line.input_length, blocks, tenant))
-    except OSError as error:
-        raise TraceError(f"Cannot read {path}: {error.strerror}.") from None
+    numbering, prompts = Numbering(), []
+    start, at = None, 0.0
+    for where, text in _lines(path):
+        line = _parse(text, block_size=block_size, where=where)
+        blocks = numbering.chain(line.hash_ids[: line.input_length // block_size])
+        tenant = None if line.tenant is None else str(line.tenant)
+        if (seconds := line.seconds) is not None:
+            start = seconds if start is None else start
+            at = max(at, round(seconds - start, 3))
+        prompts.append(Prompt(line.input_length, blocks, tenant, at, line.finish_reason in _TOOL_CALLS))
     if not prompts:
         raise TraceError(f"{path} has no requests. Each line should be a JSON object with hash_ids.")
-    return prompts
+    # A trace in which no time passes gets a request each second.
+    return prompts if at else [replace(prompt, at=float(index)) for index, prompt in enumerate(prompts)]
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each that is not blank, after the words that say where it is."""
+    suffix = path.suffix.lower()
+    try:
+        with _OPENERS.get(suffix, open)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, text in enumerate(iter(lambda: file.readline(LONGEST_LINE + 2), ""), start=1):
+                if len(text.removesuffix("\n")) > LONGEST_LINE:
+                    raise TraceError(
+                        f"{path}, line {number}: longer than {LONGEST_LINE:,} characters. "
+                        "Put each request on a line of its own."
+                    )
+                if not text.isspace():
+                    yield f"{path}, line {number}", text
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise TraceError(f"Cannot read {path}: {error.strerror}.") from None
+        raise TraceError(
+            f"Cannot decompress {path}: {error}. Copy it again, or rename it if it is no {suffix} file."
+        ) from None
 
 
 def _parse(text: str, *, block_size: int, where: str) -> _Line:
@@ -75,7 +121,9 @@ def _parse(text: str, *, block_size: int, where: str) -> _Line:
 def _describe(error: ValidationError) -> str:
     problem = error.errors()[0]
     if problem["type"] == "string_unicode":
-        return "not UTF-8 text. Decompress the trace, or save it as UTF-8"
+        return "not UTF-8 text. Save it as UTF-8, and if it is compressed, end its name in .xz, .gz or .bz2"
     if not problem["loc"]:
         return 'not a JSON object. Each line should look like {"input_length": 600, "hash_ids": [0, 1]}'
+    if problem["loc"][0] == "timestamp":
+        return "timestamp: should be milliseconds from 0 up, or a time such as 2026-01-31T12:00:00Z"
     return f"{problem['loc'][0]}: {problem['msg'].lower()}"

@@ -71,6 +71,7 @@ class ScopedScheduler(Scheduler):  # type: ignore[misc]
         job = self.kvscope.jobs[request.request_id]
         if job.stamp.warms and request.status in _COMPUTED:
             self.kvscope.blocks.pin(job)
+        self.kvscope.endings.note(job)
         result = super()._free_request(request, *args, **kwargs)
         self.kvscope.leave(job)
         return result

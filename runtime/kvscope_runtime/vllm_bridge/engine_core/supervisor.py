@@ -24,6 +24,7 @@ from kvscope_runtime.vllm_bridge.compat import hooks, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core import fit, free_list, grammars, shortcut
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
+from kvscope_runtime.vllm_bridge.engine_core.endings import Endings
 from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.guard import Guard
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
@@ -67,11 +68,13 @@ class Supervisor:
             range(1, len(pool.blocks)),  # Block 0 is vLLM's null block.
             layout=layout,
             forget=lambda blocks: pool.evict_blocks(set(blocks)),
+            clock=clock,
             longest_request=scheduler.max_model_len,
             disabled=features_lost(patches.missing()) | fit.disabled_features(scheduler),
         )
         kind = (ManagedBlocks if is_plain else LayeredBlocks) if managed else StockBlocks
         self.blocks = kind(scheduler, self.cache, self.jobs, patches)
+        self.endings = Endings(scheduler)
         HitCheck(manager, self.blocks, self.jobs, patches)
         if managed and self._throttles:
             shortcut.skip_within_blocks(scheduler, layout, patches)

@@ -12,7 +12,7 @@ from tests.support.rig import NEWER
 SIZE = {"blocks": 300, "layout": Layout.plain(workloads.BLOCK_SIZE)}
 # Some prompts end with a whole block, which vLLM computes again and stores twice.
 PROMPTS = [
-    prompt if index % 5 else replace(prompt, tokens=len(prompt.blocks) * workloads.BLOCK_SIZE)
+    replace(prompt, tokens=prompt.tokens - 100 * (index % 5 == 0), calls_tool=index % 3 == 0)
     for index, prompt in enumerate(workloads.prompts("popular", count=1200, tenants=4))
 ]
 
