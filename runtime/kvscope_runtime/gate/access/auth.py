@@ -46,7 +46,18 @@ class Authenticator:
         }
 
     def authenticate(self, headers: RequestHeaders, *, now: float) -> Caller:
-        credential = headers.credential()
+        """An SDK may insist on a key of its own beside the real one, so what fits nobody is passed over."""
+        callers = {self._caller(credential, headers, now) for credential in headers.credentials()}
+        if len(callers) > 1:
+            callers.discard(None)
+        if len(callers) > 1:
+            message = "The request has the credentials of two callers. Send one."
+            raise Refusal(401, "credential_ambiguous", message)
+        if (caller := callers.pop()) is None:
+            raise Refusal(401, "credential_invalid", "The API key or token is not accepted here.")
+        return caller
+
+    def _caller(self, credential: bytes, headers: RequestHeaders, now: float) -> Caller | None:
         if caller := self._key_callers.get(credential):
             return caller
         keys = self._keys.get(key_digest(credential, salt=self._key_salt), ())
@@ -54,7 +65,7 @@ class Authenticator:
         if token := self._tokens.verify(credential, now=now):
             fits += [(holder, token.subject, f"token {token.issuer}") for holder in token.holders]
         if not fits:
-            raise Refusal(401, "credential_invalid", "The API key or token is not accepted here.")
+            return None
         if len(fits) > 1:
             message = "The credential fits more than one Tenant or gateway. Give each its own."
             raise Refusal(401, "credential_ambiguous", message)

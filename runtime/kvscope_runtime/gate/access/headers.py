@@ -41,20 +41,17 @@ class RequestHeaders:
         """Repeated lines are one comma-separated value (RFC 9110)."""
         return b", ".join(self.all(name)).decode(errors="replace")
 
-    def credential(self) -> bytes:
-        """The one key or token that was sent, under either name."""
-        offered = set(self.all(b"x-api-key"))
-        for value in self.all(b"authorization"):
-            scheme, _, rest = value.partition(b" ")
-            if scheme.lower() == b"bearer":
-                offered.add(rest.strip())
-        offered.discard(b"")
-        if not offered:
+    def credentials(self) -> set[bytes]:
+        """The keys or tokens that were sent: at most one under each name."""
+        schemes = (value.partition(b" ") for value in self.all(b"authorization"))
+        bearer = {rest.strip() for scheme, _, rest in schemes if scheme.lower() == b"bearer"} - {b""}
+        named = set(self.all(b"x-api-key")) - {b""}
+        if not (bearer or named):
             message = "Send an API key or token, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise Refusal(401, "credential_missing", message)
-        if len(offered) > 1:
+        if len(bearer) > 1 or len(named) > 1:
             raise Refusal(401, "credential_ambiguous", "The request has different credentials. Send one.")
-        return offered.pop()
+        return bearer | named
 
     def content_length(self) -> int:
         length = self.joined(b"content-length")

@@ -72,8 +72,17 @@ REFUSED = {
     """,
 }
 
+ABSENT = {
+    "/v1/responses/input_tokens": "Count with /tokenize or /v1/messages/count_tokens",
+    "/v1/responses/compact": "Have the client summarize the conversation with an ordinary request",
+    "/v1/conversations": "Send the conversation in `input`",
+}
+"""OpenAI's routes that no reviewed vLLM has, with remedies. If a release adds one, it counts as undecided."""
+
 
 def reason_refused(path: str) -> str | None:
+    if path in ABSENT:
+        return None
     for reason, patterns in REFUSED.items():
         if any(fnmatchcase(path, pattern) for pattern in patterns.split()):
             return reason
@@ -85,6 +94,9 @@ def find(method: str, path: str) -> Route:
     if route is None:
         if reason := reason_refused(path):
             raise Refusal(403, "route_refused", f"kvscope does not serve this route: {reason}.")
+        if remedy := ABSENT.get(path):
+            message = f"No release of vLLM that kvscope has reviewed has this route. {remedy}."
+            raise Refusal(404, "route_unknown", message)
         raise Refusal(404, "route_unknown", f"No such route. These are served: {', '.join(ALLOWED)}.")
     if method != route.method:
         raise Refusal(405, "method_not_allowed", f"{path} takes {route.method}.")

@@ -57,6 +57,8 @@ class Gate:
             return
         if connection["type"] == "websocket":
             connection, send = {**connection, "method": "websocket"}, _handshake_denial(send)
+        if connection["path"].endswith("/"):  # vLLM would redirect, and many clients do not follow a POST.
+            connection = {**connection, "path": connection["path"][:-1], "raw_path": None}
         call = Call(path=connection["path"].removeprefix(connection.get("root_path") or ""))
         reply = Reply(call, self._pod, send)
         if call.path == routes.HEALTH and connection["method"] == "GET":

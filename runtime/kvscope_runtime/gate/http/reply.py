@@ -11,6 +11,8 @@ from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.telemetry import explain
 
 _OWN_HEADERS = (b"x-request-id", b"cache-status")
+_COMMENT = b":"
+_PENDING = "kvscope; detail=pending"
 _BUFFERED = 64 << 10
 
 
@@ -18,7 +20,8 @@ class Reply:
     """vLLM starts a stream before the scheduler has seen the prompt.
 
     So its messages are held until the first outcome, which comes with the first token. Until then the whole
-    response can still become a refusal, with its proper status.
+    response can still become a refusal, with its proper status. A keep-alive gives that up, since it is sent
+    only where a proxy would otherwise hang up.
     """
 
     __slots__ = ("_call", "_events", "_held", "_pod", "_send", "ended", "started")
@@ -47,6 +50,8 @@ class Reply:
             if is_last or (is_body and (self._call.outcomes or EXPLANATIONS in self._pod.abilities.disabled)):
                 self.ended = is_last
                 await self._release(*self._held)
+            elif is_body and message.get("body", b"").startswith(_COMMENT):
+                await self._release(*self._held, cache_status=_PENDING)
 
     async def refuse(self, refusal: Refusal) -> None:
         self._call.refusal = refusal
@@ -66,11 +71,12 @@ class Reply:
             {"type": "http.response.body", "body": body},
         )
 
-    async def _release(self, start: Message, *rest: Message) -> None:
+    async def _release(self, start: Message, *rest: Message, cache_status: str = "") -> None:
         call = self._call
+        cache_status = cache_status or explain.cache_status(explain.summary(call))
         headers = [header for header in start.get("headers", ()) if header[0] not in _OWN_HEADERS]
         headers.append((b"x-request-id", call.request_id.encode()))
-        headers.append((b"cache-status", explain.cache_status(explain.summary(call)).encode()))
+        headers.append((b"cache-status", cache_status.encode()))
         if self._pod.life.draining_since is not None:
             # A kept-alive connection would go on reaching this pod after it has left the Service.
             headers.append((b"connection", b"close"))

@@ -14,7 +14,7 @@ from kvscope_runtime.gate.telemetry import metrics, redaction
 from tests.support import bundles
 
 REFUSED_PATHS = " ".join(routes.REFUSED.values()).replace("*", "x").split()
-NEAR_MISSES = ["/v1/completions/", "//v1/completions", "/V1/completions", "/v1/completions;x", "/health/x"]
+NEAR_MISSES = ["/v1/completions//", "//v1/completions", "/V1/completions", "/v1/completions;x", "/health/x"]
 
 
 def code(response):

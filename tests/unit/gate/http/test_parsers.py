@@ -72,9 +72,9 @@ def test_any_headers_are_read_or_refused(raw):
     with contextlib.suppress(Refusal):
         assert headers.evidence() != ""
     with contextlib.suppress(Refusal):
-        credential = headers.credential()
-        assert credential
-        assert any(credential in value for _, value in raw)
+        credentials = headers.credentials()
+        assert 1 <= len(credentials) <= 2
+        assert all(each and any(each in value for _, value in raw) for each in credentials)
 
 
 @pytest.mark.parametrize(
