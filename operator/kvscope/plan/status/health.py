@@ -93,7 +93,7 @@ def policy_not_confirmed(serving: Serving) -> Verdict | None:
         if pod.contact and (pod.contact.overdue or pod.child.label(names.SERVING) != "true"):
             cause = (
                 (pod.report and pod.report.bundle_error)
-                or (pod.contact.error and pod.contact.error + _mesh_hint(pod.child))
+                or (pod.contact.error and pod.contact.error + mesh_hint(pod.child))
                 or "its kubelet has not delivered the bundle"
             )
             return stalled("PolicyNotEnforced", f"pod {pod.child.name} has not confirmed the policy: {cause}")
@@ -101,7 +101,7 @@ def policy_not_confirmed(serving: Serving) -> Verdict | None:
     return waiting("Enforcing", f"waiting for {who} of {serving.cache.name} to confirm the policy")
 
 
-def _mesh_hint(pod: Child) -> str:
+def mesh_hint(pod: Child) -> str:
     annotations = pod.manifest["metadata"].get("annotations") or {}
     if annotations.get("ambient.istio.io/redirection") == "enabled":
         return "; under Istio's strict mTLS, add the operator's namespace to the ambient mesh"
