@@ -115,7 +115,7 @@ def _free_ports(names):
 
 
 @contextmanager
-def web_server(answer, *, certificate=None):
+def web_server(answer, *, certificate=None, address="127.0.0.1"):
     """`answer(request)` gives `(status, headers, body)`. The server has `url`, `host` and `requests`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -135,12 +135,12 @@ def web_server(answer, *, certificate=None):
         def log_message(self, *_):
             """`requests` is the log."""
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer((address, 0), Handler) as server:
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate.file, certificate.key)
             server.socket = context.wrap_socket(server.socket, server_side=True)
-        server.requests, server.host = [], f"127.0.0.1:{server.server_port}"
+        server.requests, server.host = [], f"{address}:{server.server_port}"
         server.url = f"{'https' if certificate else 'http'}://{server.host}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

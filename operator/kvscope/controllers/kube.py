@@ -10,6 +10,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from kubernetes.aio import config
@@ -20,6 +21,7 @@ from kvscope.api import names
 from kvscope.api.kinds import KINDS
 from kvscope.controllers import metrics
 from kvscope.plan.core.world import Manifest
+from kvscope_runtime.fetch.proxies import in_no_proxy_range
 
 RESOURCES = {
     **{kind: (names.API_VERSION, model.plural) for kind, model in KINDS.items()},
@@ -56,11 +58,16 @@ def path_of(kind: str, namespace: str, name: str = "") -> str:
 
 async def load_configuration(*, context: str | None = None) -> Configuration:
     configuration = Configuration()
-    if os.environ.get("KUBERNETES_SERVICE_HOST") and not (context or os.environ.get("KUBECONFIG")):
+    inside = os.environ.get("KUBERNETES_SERVICE_HOST") and not (context or os.environ.get("KUBECONFIG"))
+    if inside:
         config.load_incluster_config(client_configuration=configuration)
     else:
         file = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
         await config.load_kube_config(file, context=context, client_configuration=configuration)
+    # A pod's proxy is for the outside, and the watches never use it. Nor does kubectl for this machine.
+    local = urlsplit(configuration.host).hostname in ("localhost", "127.0.0.1", "::1")
+    if inside or local or in_no_proxy_range(configuration.host):
+        configuration.client_session_kwargs = {"trust_env": False}
     return configuration
 
 

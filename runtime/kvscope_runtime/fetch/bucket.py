@@ -17,6 +17,7 @@ from kvscope_runtime.fetch import errors
 from kvscope_runtime.fetch.credentials import clean, invalid_secret, tls_context, token_in
 from kvscope_runtime.fetch.errors import SourceError
 from kvscope_runtime.fetch.locations import BucketPrefix
+from kvscope_runtime.fetch.proxies import in_no_proxy_range
 from kvscope_runtime.fetch.reader import CHUNK_SIZE, Chunks, Stored, mismatch
 from kvscope_runtime.fetch.web import retry_after
 
@@ -50,6 +51,7 @@ class BucketReader:
                     retries={"mode": "standard", "total_max_attempts": 1},  # Callers back off themselves.
                     response_checksum_validation="when_required",  # Every byte is hashed anyway.
                     ignore_configured_endpoint_urls=True,
+                    proxies={} if endpoint and in_no_proxy_range(endpoint) else None,
                 ),
                 **keys,
             )
