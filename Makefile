@@ -20,7 +20,7 @@ test: install
 
 # Needs no engine, cluster, registry or object store.
 test-quick: install
-	$(RUN) pytest -n 2 tests/unit $(addprefix --ignore tests/unit/sources/,test_oci.py test_s3.py) $(ARGS)
+	$(RUN) pytest -n 2 tests/unit $(addprefix --ignore tests/unit/sources/,test_oci.py test_oci_packed.py test_s3.py) $(ARGS)
 
 # Odd combinations of request fields against a live engine. A failure names its seeds.
 test-requests: install

@@ -43,7 +43,7 @@ def test_the_wheel_holds_every_file_of_both_packages(tmp_path):
 
 def brought_by(requirements):
     """The names of these installed packages, and of all that they require."""
-    seen, waiting = set(), list(requirements)
+    seen, waiting = set(), [each for each in requirements if not each.marker or each.marker.evaluate()]
     while waiting:
         wanted = waiting.pop()
         for extra in ("", *wanted.extras):
@@ -81,7 +81,8 @@ def test_every_dependency_is_a_range_with_a_floor():
 def test_the_pins_satisfy_the_ranges(python):
     pinned = pins(python)
     for wanted in (*DEPENDENCIES, *GROUPS["dev"], *GROUPS["build"]):
-        assert wanted.specifier.contains(pinned[wanted.name]), f"{wanted}: run `make pins`"
+        if not wanted.marker or wanted.marker.evaluate({"python_version": python}):
+            assert wanted.specifier.contains(pinned[wanted.name]), f"{wanted}: run `make pins`"
 
 
 def test_all_that_is_installed_is_pinned_and_at_its_pin():

@@ -61,7 +61,9 @@ def check_names(entries: Sequence[ListedFile], role: Role, *, left_out: Collecti
 def _check_model_names(paths: set[str], left_out: Collection[str]) -> None:
     if not paths & {"config.json", "params.json"}:
         adapter = "adapter_config.json" in paths
-        remedy = "declare it as an Adapter" if adapter else "name its folder in subPath"
+        folders = [path.removesuffix("/config.json") for path in left_out if path.endswith("/config.json")]
+        example = f", such as {min(folders, key=lambda name: (len(name), name))[:200]!r}" if folders else ""
+        remedy = "declare it as an Adapter" if adapter else f"name its folder in subPath{example}"
         raise _incomplete("has no config.json", remedy)
     # An index may name shards in a folder.
     if not any(path.endswith((".safetensors", _INDEX_SUFFIX)) for path in paths):

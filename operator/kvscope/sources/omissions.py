@@ -109,14 +109,14 @@ def _needed(files: _Files) -> Iterator[tuple[str, str]]:
     if files.request.needs_tokenizer:
         settings = files.settings(_TOKENIZER_CONFIG)
         yield from ((path, _TOKENIZER_CONFIG) for path in _code(settings))
-        if not any(map(_is_vocabulary, files.selected)):
+        if not any(map(is_vocabulary, files.selected)):
             likely = (path for path in sorted(files.left_out) if _LIKE_A_VOCABULARY.fullmatch(path))
             found = [*_named_files(settings), *likely]
             if not any(path in files.selected for path in found):
                 yield from ((path, "the tokenizer") for path in sorted(found, key=is_pickle))
 
 
-def _is_vocabulary(path: str) -> bool:
+def is_vocabulary(path: str) -> bool:
     if "/" in path or path in _NO_VOCABULARY:
         return False
     part = part_by_name(path)

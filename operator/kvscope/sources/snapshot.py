@@ -23,7 +23,8 @@ def snapshot(
     source: Source, request: SourceRequest, *, endpoint: str | None, previous: Artifact | None
 ) -> Artifact:
     pin = source.pin()
-    if pin and previous and not request.recheck and (previous.uri, previous.endpoint) == (pin.uri, endpoint):
+    unmoved = pin and previous and (previous.uri, previous.endpoint) == (pin.uri, endpoint)
+    if pin and previous and unmoved and not _needs_recheck(previous, request):
         return previous.model_copy(update={"revision": pin.revision})
     entries, left_out = _list(source, request)
     known = {_key(file): file for file in previous.files if file.ref} if previous else {}
@@ -54,6 +55,14 @@ def snapshot(
         files=files,
         warning=source.warning(entries),
     )
+
+
+def _needs_recheck(previous: Artifact, request: SourceRequest) -> bool:
+    """Packed layers would be read whole, and every release that takes them has made these checks."""
+    if request.recheck and previous.is_packed:
+        # The Model may have had a tokenizer source then.
+        return request.needs_tokenizer and not any(omissions.is_vocabulary(f.path) for f in previous.files)
+    return request.recheck
 
 
 def _list(source: Source, request: SourceRequest) -> tuple[list[ListedFile], set[str]]:

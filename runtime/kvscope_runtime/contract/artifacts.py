@@ -9,6 +9,9 @@ from kvscope_runtime.contract.encoding import Document
 from kvscope_runtime.contract.features import SUB_PATHS, Needs
 from kvscope_runtime.contract.files import File, Role, content_digest
 
+PACKED_REF = "packed:"
+"""Starts the `ref` of a file inside a registry's tar or compressed layer."""
+
 
 class Artifact(Document):
     """What an alias stood for at one moment."""
@@ -27,6 +30,11 @@ class Artifact(Document):
     @property
     def digest(self) -> str:
         return content_digest(self.files)
+
+    @property
+    def is_packed(self) -> bool:
+        """Only a pod with the feature `packedLayers` can fetch it."""
+        return any(file.ref.startswith(PACKED_REF) for file in self.files)
 
 
 class Access(Document):

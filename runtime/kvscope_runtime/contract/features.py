@@ -29,6 +29,7 @@ DRAFT_MODELS = "draftModels"
 SUB_PATHS = "subPaths"
 INCLUDED_FILES = "includedFiles"
 NAMED_FILES = "namedFiles"
+PACKED_LAYERS = "packedLayers"
 OUTPUT_TOKENS = "outputTokens"
 TIERS = "tiers"
 EXPIRY = "expiry"
@@ -39,7 +40,7 @@ FIRST_RELEASE = (
     *(EXPLANATIONS, MEDIA_INPUTS, MODEL_NAMES, SPAN_ATTRIBUTES),
 )
 """Those of a runtime that reports none. This list never grows."""
-_OF_CONTENT = (DRAFT_MODELS, SUB_PATHS, INCLUDED_FILES, NAMED_FILES)
+_OF_CONTENT = (DRAFT_MODELS, SUB_PATHS, INCLUDED_FILES, NAMED_FILES, PACKED_LAYERS)
 ALL = (
     *FIRST_RELEASE,
     *_OF_CONTENT,

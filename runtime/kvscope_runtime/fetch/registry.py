@@ -13,6 +13,7 @@ import httpx2
 
 from kvscope_runtime.contract.artifacts import Access
 from kvscope_runtime.fetch.errors import SourceError, unexpected_answer
+from kvscope_runtime.fetch.layers import LayerReader
 from kvscope_runtime.fetch.locations import DOCKER_HUB, OciReference, registry_host
 from kvscope_runtime.fetch.logins import Login, logins_in_secret
 from kvscope_runtime.fetch.reader import Chunks, Stored
@@ -105,7 +106,18 @@ class Registry(Web):
             )
 
 
-class RegistryReader:
+class _Blobs:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def read(self, file: Stored, offset: int) -> Chunks:
+        return self._registry.read(f"{self._registry.url}/blobs/{file.ref}", offset=offset, size=file.size)
+
+    def close(self) -> None:
+        self._registry.close()
+
+
+class RegistryReader(LayerReader):
     def __init__(
         self, reference: OciReference, *, endpoint: str | None, access: Access, timeout: float
     ) -> None:
@@ -116,12 +128,7 @@ class RegistryReader:
         self.registry = Registry(
             reference, endpoint=endpoint, login=next(iter(logins), None), ca=access.ca, timeout=timeout
         )
-
-    def read(self, file: Stored, offset: int) -> Chunks:
-        return self.registry.read(f"{self.registry.url}/blobs/{file.ref}", offset=offset, size=file.size)
-
-    def close(self) -> None:
-        self.registry.close()
+        super().__init__(_Blobs(self.registry))
 
 
 def _digest_of(manifest: bytes) -> str:

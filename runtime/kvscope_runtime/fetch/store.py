@@ -27,6 +27,7 @@ from kvscope_runtime.fetch.clients import open_reader
 from kvscope_runtime.fetch.disk import locked
 from kvscope_runtime.fetch.errors import Cancelled, SourceError
 from kvscope_runtime.fetch.holds import Holds
+from kvscope_runtime.fetch.layers import in_runs
 from kvscope_runtime.fetch.reader import PARALLEL_FILES
 from kvscope_runtime.fetch.transfer import transfer
 
@@ -97,19 +98,20 @@ class Store:
     def _download(self, download: Download, partial: Path, stop: threading.Event) -> None:
         failed = threading.Event()
 
-        def fetch(file: File) -> None:
-            if failed.is_set():
-                return
-            try:
-                transfer(reader, file, partial / file.path, stop=stop, durable=self._shared)
-            except BaseException:
-                failed.set()
-                raise
-            self._offer(file, partial / file.path)
+        def fetch(run: list[File]) -> None:
+            for file in run:
+                if failed.is_set():
+                    return
+                try:
+                    transfer(reader, file, partial / file.path, stop=stop, durable=self._shared)
+                except BaseException:
+                    failed.set()
+                    raise
+                self._offer(file, partial / file.path)
 
         # Small files first: they show a refusal or a changed source before gigabytes are moved.
         with closing(open_reader(download)) as reader, ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            list(pool.map(fetch, sorted(download.artifact.files, key=lambda file: file.size)))
+            list(pool.map(fetch, in_runs(download.artifact.files)))
         if stop.is_set():
             raise Cancelled
 

@@ -61,8 +61,10 @@ class Web:
         return httpx2.Response(response.status_code, headers=response.headers, content=bytes(body))
 
     def read(self, url: str, *, offset: int, size: int) -> Chunks:
-        end = offset + _MAX_RANGE - 1 if size - offset > _MAX_RANGE else ""
-        with self._open("GET", url, {"Range": f"bytes={offset}-{end}"} if offset or end else {}) as response:
+        end = min(offset + _MAX_RANGE, size)
+        # Some registries refuse a range without an end.
+        part = {"Range": f"bytes={offset}-{end - 1}"} if offset or end < size else {}
+        with self._open("GET", url, part) as response:
             skip = 0 if response.status_code == 206 else offset  # A server may ignore the range.
             for chunk in response.iter_bytes():
                 if skip < len(chunk):

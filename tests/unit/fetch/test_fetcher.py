@@ -112,7 +112,7 @@ def test_a_download_killed_midway_resumes(hub, fetcher):
     with fetcher.start():
         eventually(lambda: fetcher.has(model))
     assert stored(fetcher.store, model.artifact)["model.safetensors"] == weights
-    assert file_requests(hub, "model.safetensors")[-1].headers["range"] == f"bytes={kept}-"
+    assert file_requests(hub, "model.safetensors")[-1].headers["range"].startswith(f"bytes={kept}-")
 
 
 def test_concurrent_jobs_fill_a_shared_store_once_and_a_broken_adapter_fails_none(hub, tmp_path):

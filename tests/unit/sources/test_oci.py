@@ -94,12 +94,6 @@ def test_a_registry_without_tls_must_be_named_so(registry):
         resolved(f"oci://{registry.host}/org/model:v1")
 
 
-def test_a_packed_folder_is_refused_with_the_remedy(registry):
-    registry.push("org/packed:v1", {f"model/{path}": data for path, data in MODEL.items()}, paths=["model"])
-    with fails("InvalidContent", "oras push"):
-        resolved(f"oci://{registry.host}/org/packed:v1", endpoint=registry.url)
-
-
 def test_an_index_is_taken_only_when_its_platforms_agree(registry, model_digest):
     same = push_index(registry, "same", registry.model, registry.push("org/model:copy", MODEL))
     artifact = resolved(f"oci://{registry.host}/org/model:same", endpoint=registry.url)

@@ -12,7 +12,7 @@ from kvscope.plan.rollout import images, workload
 from kvscope.plan.serving import Serving
 from kvscope.plan.status import abilities, health
 from kvscope.plan.status.erasure import Holders
-from kvscope_runtime.contract.features import needed_by
+from kvscope_runtime.contract.features import PACKED_LAYERS, needed_by
 
 
 def cache_status(serving: Serving, world: World, directory: Directory) -> CacheNamespaceStatus | None:
@@ -88,8 +88,9 @@ def _runtime_too_old(serving: Serving, world: World) -> Verdict | None:
     for identity, each in serving.issue.bundles.items():
         content = (each.bundle.version, *(download.artifact for download in each.fetch.downloads))
         pods = [pod for pod in fleet.pods if pod.identity == identity and not pod.child.terminating]
-        needed = (feature for document in content for feature in needed_by(document))
-        findings.append(abilities.runtime_too_old(needed, pods, image=image))
+        for_content = [feature for document in content for feature in needed_by(document)]
+        for_content += [PACKED_LAYERS for download in each.fetch.downloads if download.artifact.is_packed]
+        findings.append(abilities.runtime_too_old(for_content, pods, image=image))
     return next(filter(None, findings), None)
 
 
