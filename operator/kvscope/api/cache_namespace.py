@@ -19,7 +19,7 @@ from kvscope.api.base import (
 )
 from kvscope.api.cache_namespace_status import CacheNamespaceStatus
 from kvscope.api.common import Column, KeyReference, ProxyVariable, Reference, Resource
-from kvscope.api.engine import Engine, EngineSpec, Image
+from kvscope.api.engine import Engine, EngineSpec, Image, Word
 from kvscope.api.offload import Offload
 from kvscope.api.pod_template import ChildMetadata, PodTemplate, Resources
 from kvscope.api.selector import Selector, keeps_labels
@@ -68,6 +68,19 @@ class Cache(ApiModel):
     """Tiers that keep what the pool has no room for."""
 
 
+class PrefixVariant(ApiModel):
+    strict: bool | None = None
+    """Callers send this `strict` on each tool."""
+    sorted_keys: bool = False
+    """Callers send the tools with their keys sorted."""
+    tools_config_map_key_ref: KeyReference | None = None
+    """Callers send the tools in this ConfigMap entry in place of the prefix's, such as in another order."""
+    reasoning_effort: Word | None = None
+    """Callers ask for this effort, such as `low` or `high`."""
+    chat_template_kwargs: Free | None = None
+    """Callers send these `chat_template_kwargs`."""
+
+
 class PublicPrefix(ApiModel):
     name: Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
     """A name for status and metrics."""
@@ -79,6 +92,8 @@ class PublicPrefix(ApiModel):
     """Tools in OpenAI's format. The API server sorts their keys, so callers must send them sorted too."""
     tools_config_map_key_ref: KeyReference | None = None
     """The ConfigMap entry that holds the tools as a JSON list, with keys in the order that callers send."""
+    variants: tuple[PrefixVariant, ...] = Field((), max_length=8)
+    """Other forms in which callers send it. Each is computed and pinned too, from where it differs."""
 
 
 _ONE_SYSTEM = Rule(

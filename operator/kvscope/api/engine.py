@@ -10,6 +10,7 @@ from kvscope.api.common import Reference
 from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import engine_releases as releases
 from kvscope_runtime.contract import speculation
+from kvscope_runtime.contract.identity import Rewrite
 
 _FLAG = "^--[A-Za-z0-9_-]+"
 _MAX_ARGS = 128
@@ -202,6 +203,8 @@ class EngineSpec(ApiModel):
     """The longest sequence, as `4096` or `32K`; `auto` for the longest that fits. The model's by default."""
     speculative: Annotated[Speculative, _HAS_ITS_DRAFT, _NO_IDLE_DRAFT] | None = None
     """Speculative decoding. Its other options go in `args`, as `--speculative-config`."""
+    rewrites: tuple[Rewrite, ...] = Field((), max_length=8)
+    """Changes to each request that take clients' noise out of its prompt. They are part of the identity."""
     max_loras: int = Field(0, ge=0, le=1024)
     """Adapters in one batch. Above zero, Adapters are served."""
     max_cpu_loras: int | None = Field(None, ge=1, le=4096)

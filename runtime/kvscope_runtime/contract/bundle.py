@@ -111,10 +111,21 @@ class Adapter(Document):
     active: str | None = None
 
 
+class PrefixVariant(Document):
+    """How some callers' requests differ from the public prefix as it is declared."""
+
+    tools: tuple[dict[str, Any], ...] | None = None
+    strict: bool | None = None
+    sorted_keys: bool = False
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
 class PublicPrefix(Document):
     name: str
     system: str = Field(repr=False)
     tools: tuple[dict[str, Any], ...] = ()
+    variants: Annotated[tuple[PrefixVariant, ...], Needs(features.PREFIX_VARIANTS)] = ()
 
 
 class Version(Document):

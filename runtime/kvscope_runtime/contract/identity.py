@@ -4,6 +4,7 @@ Being flat, it names what changed between two versions, and an old runtime can c
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Literal, get_args
 
 from kvscope_runtime.contract.encoding import digest_of
 from kvscope_runtime.contract.files import File, content_digest, part_digests
@@ -25,11 +26,16 @@ MAX_MODEL_LEN = "engine.maxModelLen"
 MAX_LORA_RANK = "engine.maxLoraRank"
 SPECULATIVE_METHOD = "engine.speculative.method"
 SPECULATIVE_TOKENS = "engine.speculative.numTokens"
+REWRITES = "engine.rewrites"
+"""Their names, sorted and joined by commas."""
 DRAFT = "draft"
 """The content digest of the Model that drafts."""
 ARG = "engine.args."
 """Followed by a flag's name without its dashes; the value is the JSON list of the flag's values."""
 ENV = "engine.env."
+
+Rewrite = Literal["SortToolKeys", "SortTools", "DropStrictFalse", "SystemRemindersAsUser"]
+REWRITE_NAMES: tuple[Rewrite, ...] = get_args(Rewrite)
 
 
 def identity_digest(inputs: Mapping[str, str]) -> str:

@@ -12,6 +12,8 @@ from kvscope_runtime.gate.access.call import CURRENT
 from kvscope_runtime.gate.access.policy import Policy
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.middleware import Gate
+from kvscope_runtime.gate.prompts.breaks import Breaks
+from kvscope_runtime.gate.prompts.rewrites import Rewrites
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.store import StoreView
@@ -25,6 +27,7 @@ class Bench:
         self.pod.life.started = True
         self.metrics = Metrics(self.pod)
         self.engine = mock.Mock(max_model_len=4096)
+        self.breaks = Breaks(self.pod)
         self.seen = []
         self.records = []
         self.app = self.one_prompt
@@ -33,7 +36,9 @@ class Bench:
             lambda *asgi: self.app(*asgi),
             pod=self.pod,
             engine=self.engine,
-            binder=Binder(adapters, undecided={"/v1/completions": frozenset({"brand_new"})}),
+            binder=Binder(
+                adapters, Rewrites({}), self.breaks, undecided={"/v1/completions": frozenset({"brand_new"})}
+            ),
             write=lambda line: self.records.append(json.loads(line)),
             metrics=self.metrics,
         )

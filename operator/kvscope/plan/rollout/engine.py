@@ -54,6 +54,8 @@ def needed_to_start(engine: EngineSpec, version: Version) -> Iterator[str]:
     nested = keys_of("structured-outputs-config", flags).get("reasoning_parser_plugin")
     if engine.data_parallel_size > 1:
         yield features.RANKS
+    if engine.rewrites:
+        yield features.REWRITES
     if version.draft:
         yield features.DRAFT_MODELS
     if any(part_of(file.path) is None for file in model.files):
@@ -99,6 +101,7 @@ def identity_inputs(engine: EngineSpec, *, image: str) -> dict[str, str]:
         identity.MAX_MODEL_LEN: _length(engine),
         identity.SPECULATIVE_METHOD: engine.speculative and engine.speculative.method,
         identity.SPECULATIVE_TOKENS: engine.speculative and engine.speculative.num_tokens,
+        identity.REWRITES: ",".join(sorted(set(engine.rewrites))) or None,
         identity.MAX_LORA_RANK: engine.max_lora_rank if engine.max_loras else None,
     }
     inputs = {name: str(value) for name, value in settings.items() if value not in (None, "auto")}

@@ -81,7 +81,9 @@ def _verdict(serving: Serving, world: World) -> Verdict:
 
 
 def _runtime_too_old(serving: Serving, world: World) -> Verdict | None:
-    needed = (feature for each in serving.issue.bundles.values() for feature in needed_by(each.bundle))
+    bundles = [each.bundle for each in serving.issue.bundles.values()]
+    policy = (document for bundle in bundles for document in (bundle, *bundle.public_prefixes))
+    needed = (feature for document in policy for feature in needed_by(document))
     fleet, image = serving.fleet, world.defaults.runtime_image
     findings = [abilities.runtime_too_old(needed, fleet.ready_pods, image=image)]
     # Content concerns only the pods of its version, and may be what keeps them from being Ready.
@@ -141,6 +143,9 @@ def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[
             if progress.state == "failed":
                 message = f"the public prefix {name} is not shared: {progress.message}"
                 yield Caution("PublicPrefixUnavailable", "NotPinned", message)
+            elif progress.state == "ready" and progress.message:
+                message = f"the public prefix {name} is shared only in part: {progress.message}"
+                yield Caution("PublicPrefixUnavailable", "PartlyPinned", message)
 
 
 def _stale_sources(serving: Serving, world: World) -> Iterator[Caution]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from kvscope_runtime.contract.bundle import Scope
 from kvscope_runtime.contract.engine import Outcome, QueueRefusal, Stamp
@@ -27,6 +28,33 @@ OVERFLOWED = (
     "The adapter's numbers went out of range (NaN or infinity) on this input, so there is no answer. "
     "Ask the adapter's owner to check its weights and lora_alpha.",
 )
+
+
+Change = Literal[
+    "new",
+    "start",
+    "edited",
+    "whitespace",
+    "inserted",
+    "removed",
+    "order",
+    "key-order",
+    "strict",
+    "system-message",
+]
+
+
+class Break(NamedTuple):
+    """The first part of a request that differs from the one that is most like it."""
+
+    part: str
+    """Such as `system`, `tools` or `messages[3]`."""
+    change: Change
+    """`new` is no fault: a further turn, or another question."""
+    also: tuple[str, ...] = ()
+    request_id: str | None = None
+    public_prefix: str | None = None
+    """What it was compared with is one of these two."""
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -65,6 +93,9 @@ class Call:
     outcomes: list[Outcome] = field(default_factory=list)
     outputs: list[Callable[[], int]] = field(default_factory=list, repr=False)
     """For each engine request, how many tokens it has generated so far."""
+    on_first_outcome: "Callable[[Call, Outcome], None] | None" = field(default=None, repr=False)
+    broke: Break | None = None
+    opening_repeats: bool | None = None
     refusal: Refusal | None = None
     status: int | None = None
 
@@ -80,6 +111,9 @@ class Call:
         self.outcomes.append(outcome)
         if outcome.refused:
             self.refusal = refusal_for(outcome.refused)
+        elif observe := self.on_first_outcome:
+            self.on_first_outcome = None
+            observe(self, outcome)
 
     def note_overflow(self) -> None:
         self.refusal = self.refusal or Refusal(*OVERFLOWED)

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from kvscope_runtime.gate.access import fields, routes, salts, sizes
@@ -13,25 +14,37 @@ from kvscope_runtime.gate.access.headers import is_request_id
 from kvscope_runtime.gate.access.policy import Grant
 from kvscope_runtime.gate.access.ranks import Ranks
 from kvscope_runtime.gate.http import body
+from kvscope_runtime.gate.prompts.breaks import Breaks
+from kvscope_runtime.gate.prompts.outline import Sketch, sketch
+from kvscope_runtime.gate.prompts.rewrites import Rewrites
 from kvscope_runtime.gate.sync.adapters import Adapters
 
 
 class Parsed(NamedTuple):
     request: dict[str, Any]
     raw: bytes | None
-    """The body as it was sent, unless a field had to be dropped."""
+    """The body as it was sent or rewritten, unless a field had to be dropped."""
     prompts: int
     choices: int
     conversation: str
     """Empty where the engine has one rank."""
+    sketch: Sketch | None
 
 
 class Binder:
     def __init__(
-        self, adapters: Adapters, *, undecided: Mapping[str, frozenset[str]], ranks: Ranks | None = None
+        self,
+        adapters: Adapters,
+        rewrites: Rewrites,
+        breaks: Breaks,
+        *,
+        undecided: Mapping[str, frozenset[str]],
+        ranks: Ranks | None = None,
     ) -> None:
         """`undecided` has, by path, the fields that this vLLM declares and nobody has decided on."""
         self._adapters = adapters
+        self._rewrites = rewrites
+        self._breaks = breaks
         self._undecided = undecided
         self._ranks = ranks
 
@@ -41,7 +54,11 @@ class Binder:
         request = fields.screen(sent, allowed=route.fields, unknown=self._undecided.get(path, frozenset()))
         prompts, choices = sizes.check(request, batched=route.batched, size=len(raw), context=context)
         conversation = conversation_of(path, sent, header=session) if self._ranks else ""
-        return Parsed(request, raw if request is sent else None, prompts, choices, conversation)
+        if (rewritten := self._rewrites.request(path, request)) is not request:
+            request = sent = rewritten
+            raw = json.dumps(request).encode()
+        drawn = sketch(path, request)
+        return Parsed(request, raw if request is sent else None, prompts, choices, conversation, drawn)
 
     def bind(self, call: Call, admission: Grant, parsed: Parsed, *, no_store: bool) -> bytes:
         """Returns the body that vLLM may see: the one sent, unless a field had to be dropped or replaced."""
@@ -65,6 +82,8 @@ class Binder:
             self._ranks.place(
                 call, admission, parsed.conversation, client_salt=body.text(request, "cache_salt")
             )
+        if parsed.sketch and not call.stamp.bypass:
+            call.on_first_outcome = partial(self._breaks.observe, parsed.sketch)
         if session := body.text(request, "session_id"):
             request = {**request, "session_id": salts.derive(call.stamp.salt, "session", session)}
         if "request_id" in request:
@@ -76,6 +95,9 @@ class Binder:
     def release(self, call: Call) -> None:
         if self._ranks:
             self._ranks.leave(call)
+
+    def forget_retired(self) -> None:
+        self._breaks.forget_retired()
 
     def _bind_model(self, call: Call, admission: Grant, model: str) -> tuple[str, str]:
         """The Adapter's uid and its revision's digest; both empty for the base model."""

@@ -83,6 +83,7 @@ class Gate:
 
     def recheck(self) -> None:
         """Ends the open calls that the policy now in force would not admit. Expiry alone ends none."""
+        self._binder.forget_retired()
         for call in list(self._pod.traffic.calls):
             if call.stamp and call.headers and call.caller and not call.refusal:
                 try:

@@ -77,6 +77,8 @@ class Reply:
         headers = [header for header in start.get("headers", ()) if header[0] not in _OWN_HEADERS]
         headers.append((b"x-request-id", call.request_id.encode()))
         headers.append((b"cache-status", cache_status.encode()))
+        if (broke := call.broke) and broke.change != "new":
+            headers.append((b"x-prefix-break", f"{broke.part}; change={broke.change}".encode()))
         if self._pod.life.draining_since is not None:
             # A kept-alive connection would go on reaching this pod after it has left the Service.
             headers.append((b"connection", b"close"))

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.access.errors import Refusal
@@ -47,8 +46,8 @@ class Engine(Protocol):
 
     async def unload_adapter(self, digest: str) -> None: ...
 
-    async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
-        """The tokens of a chat that opens with the prefix."""
+    async def render(self, opening: dict[str, Any], *, user: str) -> Sequence[int]:
+        """The tokens of that chat request, with the user's message added."""
 
     async def compute(self, tokens: Sequence[int], stamp: Stamp | None, *, rank: int) -> Computed:
         """Runs a prompt of the runtime's own."""

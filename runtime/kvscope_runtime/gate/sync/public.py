@@ -15,6 +15,8 @@ from kvscope_runtime.contract.engine import PublicTokens, Stamp
 from kvscope_runtime.contract.features import PUBLIC_PREFIXES
 from kvscope_runtime.contract.pod import Progress
 from kvscope_runtime.gate.access.salts import random_salt
+from kvscope_runtime.gate.prompts.openings import openings
+from kvscope_runtime.gate.prompts.rewrites import Json, Rewrites
 from kvscope_runtime.gate.state import WARMING, PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.cache_sync import CacheSync
@@ -29,10 +31,12 @@ _FAILURES = {
 
 
 @dataclass(frozen=True)
-class _Variant:
-    """A prefix for the base model, or for one adapter revision."""
+class _Copy:
+    """A prefix or one of its variants, for the base model or for one adapter revision."""
 
     name: str
+    variant: int
+    """0 is the prefix as it is declared, and 1 its first variant."""
     adapter: str
     public: PublicTokens
 
@@ -45,90 +49,91 @@ class PrefixWarmer:
         self._sync = sync
         self._rendered_from: object = None
         self._render_due = 0.0
-        self._variants: list[_Variant] = []
-        self._failures: dict[str, str] = {}
+        self._copies: list[_Copy] = []
+        self._failures: dict[tuple[str, int], str] = {}
 
     async def reconcile(self) -> None:
         declared = self._pod.enforced.bundle.public_prefixes
         revisions = {"": "", **{each.digest: uid for uid, each in self._adapters.serving.items()}}
         if (declared, revisions) != self._rendered_from or time.monotonic() >= self._render_due:
             await self._render(declared, revisions)
-            self._sync.public = tuple({each.public.key: each.public for each in self._variants}.values())
-            if self._variants:
+            self._sync.public = tuple({each.public.key: each.public for each in self._copies}.values())
+            if self._copies:
                 await self._sync.reconcile()
         self._publish(declared)
-        for variant in self._variants:
-            if self._state(variant) == "cold" and variant.name not in self._failures:
-                await self._warm(variant)
+        for copy in self._copies:
+            if self._state(copy) == "cold" and (copy.name, copy.variant) not in self._failures:
+                await self._warm(copy)
                 self._publish(declared)
 
     async def _render(self, declared: tuple[PublicPrefix, ...], revisions: dict[str, str]) -> None:
         rendered, self._failures = {}, {}
+        rewrites = Rewrites(self._pod.enforced.bundle.version.identity)
         for prefix in declared:
-            try:
-                rendered[prefix.name] = await self._tokens(prefix)
-            except EngineError as error:
-                self._failures[prefix.name] = str(error)
+            for number, opening in enumerate(openings(prefix, rewrites)):
+                try:
+                    rendered[prefix.name, number] = await self._tokens(opening)
+                except EngineError as error:
+                    self._failures[prefix.name, number] = str(error)
         digests = {name: digest_of(tokens) for name, tokens in rendered.items()}
-        # The base model's come first, and so win the capped share.
-        self._variants = [
-            _Variant(name, uid, PublicTokens(digest_of([digests[name], revision]), tokens, revision))
+        # The base model's come first, and variants last of those, since the first win the capped share.
+        self._copies = [
+            _Copy(*name, uid, PublicTokens(digest_of([digests[name], revision]), tokens, revision))
             for revision, uid in revisions.items()
-            for name, tokens in rendered.items()
+            for name, tokens in sorted(rendered.items(), key=lambda item: item[0][1])
         ]
         self._rendered_from = (declared, revisions)
         self._render_due = time.monotonic() + RENDER_EVERY
 
-    async def _tokens(self, prefix: PublicPrefix) -> tuple[int, ...]:
+    async def _tokens(self, opening: Json) -> tuple[int, ...]:
         if not (self._engine.generates and self._engine.caches_prefixes):
             raise EngineError("Public prefixes need a model that generates text, with prefix caching on.")
         if reason := self._pod.disabled().get(PUBLIC_PREFIXES):
             raise EngineError(reason)
-        one, other = [await self._engine.render(prefix, user=text) for text in ("a", "0")]
+        one, other = [await self._engine.render(opening, user=text) for text in ("a", "0")]
         common = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
         return tuple(token for token, _ in common)
 
-    async def _warm(self, variant: _Variant) -> None:
-        public = variant.public
+    async def _warm(self, copy: _Copy) -> None:
+        public = copy.public
         stamp = Stamp(
             random_salt(),
             scope="",
             generation="",
             caller="",
-            adapter=variant.adapter,
+            adapter=copy.adapter,
             adapter_revision=public.adapter_revision,
             warms=public.key,
         )
         try:
             with self._adapters.keeping(stamp):
-                for rank in self._cold_ranks(variant):
+                for rank in self._cold_ranks(copy):
                     await self._engine.compute([*public.tokens, public.tokens[-1]], stamp, rank=rank)
         except EngineError as error:
-            self._failures[variant.name] = str(error)
+            self._failures[copy.name, copy.variant] = str(error)
         await self._sync.reconcile()
 
-    def _state(self, variant: _Variant) -> str | None:
-        return self._pod.cache.stats.public.get(variant.public.key) if self._pod.cache.stats else None
+    def _state(self, copy: _Copy) -> str | None:
+        return self._pod.cache.stats.public.get(copy.public.key) if self._pod.cache.stats else None
 
-    def _cold_ranks(self, variant: _Variant) -> list[int]:
+    def _cold_ranks(self, copy: _Copy) -> list[int]:
         stats = self._pod.cache.stats
         ranks = (stats.ranks or (stats,)) if stats else ()
-        return [rank for rank, each in enumerate(ranks) if each.public.get(variant.public.key) == "cold"]
+        return [rank for rank, each in enumerate(ranks) if each.public.get(copy.public.key) == "cold"]
 
     def _publish(self, declared: tuple[PublicPrefix, ...]) -> None:
         self._pod.prefixes.progress = [(prefix, self._progress(prefix.name)) for prefix in declared]
 
     def _progress(self, name: str) -> Progress:
-        if name in self._failures:
-            return Progress(state="failed", message=self._failures[name])
-        base, *others = states = [self._state(each) for each in self._variants if each.name == name]
-        if base in _FAILURES:
-            return Progress(state="failed", message=_FAILURES[base])
-        if "cold" in states or None in states:
+        copies = [(each, self._state(each)) for each in self._copies if each.name == name]
+        failed = {number: why for (of, number), why in self._failures.items() if of == name}
+        failed |= {c.variant: _FAILURES[state] for c, state in copies if state in _FAILURES and not c.adapter}
+        if 0 in failed:
+            return Progress(state="failed", message=failed[0])
+        if any(state in ("cold", None) for each, state in copies if each.variant not in failed):
             return WARMING
-        if left_out := others.count("too-large"):
-            message = (
-                f"It stays private for {left_out} adapters: the pool's share for public prefixes is full."
-            )
-            return Progress(state="ready", message=message)
-        return Progress(state="ready")
+        gaps = [f"variants[{number - 1}]: {why}" for number, why in sorted(failed.items())]
+        if left_out := {c.adapter for c, state in copies if state == "too-large" and c.variant not in failed}:
+            cause = "the pool's share for public prefixes is full"
+            gaps.append(f"It stays private for {len(left_out)} adapters: {cause}.")
+        return Progress(state="ready", message=" ".join(gaps))

@@ -101,6 +101,14 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
             budget_wait_seconds=round(outcome.budget_wait_seconds, 4),
             block_size=pod.cache.stats and pod.cache.stats.block_size,
         )
+    if broke := call.broke:
+        fields.update(
+            changed=broke.part,
+            change=broke.change,
+            also_changed=broke.also or None,
+            compared_with=broke.request_id,
+            compared_with_prefix=broke.public_prefix,
+        )
     if waited := outcome or next(iter(call.outcomes), None):
         fields.update(queued_seconds=round(waited.queued_seconds, 4), queued_for=waited.queued_for)
     return {name: value for name, value in fields.items() if value is not None}

@@ -30,6 +30,8 @@ _COUNTERS = {
     "recomputed_tokens": ((*_WHO, "reason"), "Prompt tokens that were computed."),
     "output_tokens": (_WHO, "Tokens generated, also for a client that left."),
     "evicted_requested_tokens": ((*_WHO, "cause"), "Tokens that were evicted and then asked for again."),
+    "prefix_breaks": ((*_WHO, "part", "change"), "Requests whose reuse ended at a part that had changed."),
+    "openings": ((*_WHO, "seen"), "Requests, by whether their caller had begun one in the same way before."),
     "prefill_seconds": (_WHO, "Seconds from a prompt's first step to its first token."),
     "prefill_saved_estimate_seconds": (
         _WHO,
@@ -79,6 +81,10 @@ class Metrics(Collector):
             return
         if outcome := explain.summary(call):
             self._count(who, outcome)
+            if call.opening_repeats is not None:
+                self._counts["openings"][*who, "before" if call.opening_repeats else "never"] += 1
+            if (broke := call.broke) and broke.change != "new":
+                self._counts["prefix_breaks"][*who, broke.part.partition("[")[0], broke.change] += 1
         else:
             self._counts["budget_refusals"][who] += 1
             self._counts["budget_wait_seconds"][who] += call.outcomes[0].budget_wait_seconds

@@ -16,7 +16,6 @@ from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 
-from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.engine import CachePolicy, CacheStats, Stamp
 from kvscope_runtime.gate.access.call import CURRENT, Call
 from kvscope_runtime.gate.access.errors import Refusal
@@ -74,21 +73,19 @@ class VllmEngine:
         if gauge := REGISTRY._names_to_collectors.get("vllm:lora_requests_info"):
             cast(Gauge, gauge).clear()
 
-    async def render(self, prefix: PublicPrefix, *, user: str) -> Sequence[int]:
+    async def render(self, opening: dict[str, Any], *, user: str) -> Sequence[int]:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-        chat: dict[str, Any] = {
-            "messages": [{"role": "system", "content": prefix.system}, {"role": "user", "content": user}]
-        }
-        if prefix.tools:
-            choice = "auto" if self._state.args.enable_auto_tool_choice else "none"
-            chat.update(tools=list(prefix.tools), tool_choice=choice)
+        chat = opening | {"messages": [*opening["messages"], {"role": "user", "content": user}]}
+        if "tools" in chat:
+            chat["tool_choice"] = "auto" if self._state.args.enable_auto_tool_choice else "none"
         try:
             rendered = await self._state.online_renderer.render_chat(ChatCompletionRequest(**chat))
         except Exception as error:  # A template may raise anything, and its message may quote the text.
             raise EngineError(
                 f"It cannot be rendered ({type(error).__name__}). Check that it fits engine.maxModelLen, "
-                "that its tools are in OpenAI's format, and that the chat template takes a system message."
+                "that its tools are in OpenAI's format, and that the chat template takes a system message "
+                "and any reasoningEffort or chatTemplateKwargs that are set."
             ) from None
         if not isinstance(rendered, tuple):
             raise EngineError(f"It cannot be rendered: {rendered.error.message}")

@@ -19,6 +19,8 @@ from kvscope_runtime.gate.access.ranks import Ranks
 from kvscope_runtime.gate.http.binding import Binder
 from kvscope_runtime.gate.http.middleware import Gate
 from kvscope_runtime.gate.lifecycle import failures, life, selftest
+from kvscope_runtime.gate.prompts.breaks import Breaks
+from kvscope_runtime.gate.prompts.rewrites import Rewrites
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.sync.adapters import Adapters
 from kvscope_runtime.gate.sync.steward import Steward
@@ -114,7 +116,13 @@ async def _prepare(
         behind_gate,
         pod=pod,
         engine=engine,
-        binder=Binder(adapters, undecided=schemas.undecided_fields(app), ranks=ranks),
+        binder=Binder(
+            adapters,
+            Rewrites(bundle.version.identity),
+            Breaks(pod),
+            undecided=schemas.undecided_fields(app),
+            ranks=ranks,
+        ),
         metrics=metrics,
         write=_write_record,
     )

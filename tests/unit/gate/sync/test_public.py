@@ -29,8 +29,8 @@ class Engine:
     async def erase(self):
         return set()
 
-    async def render(self, prefix, *, user):
-        return [self.date, *prefix.system.encode(), *user.encode(), 0]
+    async def render(self, opening, *, user):
+        return [self.date, *opening["messages"][0]["content"].encode(), *user.encode(), 0]
 
 
 async def test_a_prefix_is_warmed_again_when_the_template_prints_a_new_date(bench, monkeypatch):

@@ -1,0 +1,1 @@
+"""What the gate does with a prompt's parts: rewrites them on request, and says which broke a prefix."""
