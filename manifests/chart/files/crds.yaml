@@ -2159,6 +2159,18 @@ spec:
                       rule: '!has(self.modelRef) || !(self.method in [''ngram'', ''ngram_gpu'', ''suffix'', ''extract_hidden_states'',
                         ''custom_class''])'
                     description: Speculative decoding. Its other options go in `args`, as `--speculative-config`.
+                  rewrites:
+                    description: Changes to each request that take clients' noise out of its prompt. They are part
+                      of the identity.
+                    items:
+                      enum:
+                      - SortToolKeys
+                      - SortTools
+                      - DropStrictFalse
+                      - SystemRemindersAsUser
+                      type: string
+                    maxItems: 8
+                    type: array
                   maxLoras:
                     description: Adapters in one batch. Above zero, Adapters are served.
                     maximum: 1024
@@ -2510,6 +2522,46 @@ spec:
                       type: object
                       description: The ConfigMap entry that holds the tools as a JSON list, with keys in the order
                         that callers send.
+                    variants:
+                      description: Other forms in which callers send it. Each is computed and pinned too, from where
+                        it differs.
+                      items:
+                        properties:
+                          strict:
+                            type: boolean
+                            description: Callers send this `strict` on each tool.
+                          sortedKeys:
+                            description: Callers send the tools with their keys sorted.
+                            type: boolean
+                            default: false
+                          toolsConfigMapKeyRef:
+                            properties:
+                              name:
+                                description: The name of an object in the same Kubernetes namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                              key:
+                                description: The entry to read.
+                                maxLength: 512
+                                minLength: 1
+                                type: string
+                            required: *id002
+                            type: object
+                            description: Callers send the tools in this ConfigMap entry in place of the prefix's,
+                              such as in another order.
+                          reasoningEffort:
+                            maxLength: 64
+                            pattern: ^[a-z0-9][-a-z0-9_]*$
+                            type: string
+                            description: Callers ask for this effort, such as `low` or `high`.
+                          chatTemplateKwargs:
+                            type: object
+                            description: Callers send these `chat_template_kwargs`.
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                      maxItems: 8
+                      type: array
                   required:
                   - name
                   type: object
