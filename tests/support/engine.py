@@ -34,6 +34,8 @@ _IDENTITY_FLAGS = {
     "dtype": identity.DTYPE,
     "block-size": identity.BLOCK_SIZE,
     "data-parallel-size": identity.DATA_PARALLEL_SIZE,
+    "pipeline-parallel-size": identity.PIPELINE_PARALLEL_SIZE,
+    "nnodes": identity.NODES,
     "max-model-len": identity.MAX_MODEL_LEN,
     "max-lora-rank": identity.MAX_LORA_RANK,
 }
@@ -149,9 +151,9 @@ class EnginePod(_Server):
         self.write_bundle(**policy)
 
     def start(self):
+        self.env = {layout.ENV_POD_NAME: "chat-0"} | self.env
         self.env |= {
             layout.ENV_IDENTITY: identity.identity_digest(self._version.identity),
-            layout.ENV_POD_NAME: "chat-0",
             layout.ENV_LISTEN_ADDRESS: self.address,
             layout.ENV_BUNDLE_DIR: str(self.bundle_file.parent),
             layout.ENV_STORE_DIR: str(self.store),

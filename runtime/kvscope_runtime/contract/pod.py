@@ -11,6 +11,10 @@ from kvscope_runtime.contract.features import FIRST_RELEASE
 
 SERVING_PORT = 8000
 ADMIN_PORT = 8001
+GROUP_PORT = 8002
+"""Where the leader of a group waits for its worker pods."""
+WITHDRAW_SECONDS = 12
+"""How long a leader is unready before it drains for a worker pod, so that its endpoints can follow."""
 
 INSTALL_MODULE = "kvscope_runtime.fetch.install"
 """Copies the runtime package into the folder that it is given."""
@@ -28,6 +32,11 @@ ENV_IDENTITY = "KVSCOPE_IDENTITY"
 ENV_POD_NAME = "KVSCOPE_POD_NAME"
 ENV_LISTEN_ADDRESS = "KVSCOPE_LISTEN_ADDRESS"
 """Optional; every address by default."""
+ENV_POD_ADDRESS = "VLLM_HOST_IP"
+"""In a group, the pod's own."""
+ENV_LEADER = "KVSCOPE_LEADER"
+"""Set in a worker pod: the name of its leader. Its own name ends in its rank."""
+ENV_LEADER_ADDRESS = "KVSCOPE_LEADER_ADDRESS"
 ENV_BUNDLE_DIR = "KVSCOPE_BUNDLE_DIR"
 """Holds `BUNDLE_KEY` in the engine and `FETCH_KEY` in the fetcher."""
 ENV_STORE_DIR = "KVSCOPE_STORE_DIR"

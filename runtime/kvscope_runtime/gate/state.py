@@ -92,6 +92,9 @@ class Life:
     """Written by `lifecycle.life`."""
 
     started: bool = False
+    withdrawn: bool = False
+    """Not Ready for the sake of its group, though it still takes requests."""
+    leader_ready: bool = True
     draining_since: float | None = None
     engine_alive: Callable[[], bool] = lambda: True
 
@@ -129,6 +132,16 @@ class LoadedAdapters:
     serving: Mapping[str, AdapterRevision] = field(default_factory=dict)
     """By the Adapter's name."""
     swaps: int = 0
+    tickets: dict[str, int] = field(default_factory=dict)
+    """The revisions that worker pods must hold. One that is dropped and asked for again gets a new number."""
+
+
+@dataclass
+class Membership:
+    """Written by `group.leader`."""
+
+    workers: Mapping[str, Mapping[int, Progress]] = field(default_factory=dict)
+    """By the name of each worker pod, its answers to `LoadedAdapters.tickets`."""
 
 
 @dataclass
@@ -153,6 +166,7 @@ class PodState:
     erasure: Erased = field(default_factory=Erased)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
     prefixes: WarmedPrefixes = field(default_factory=WarmedPrefixes)
+    group: Membership = field(default_factory=Membership)
 
     @property
     def enforced(self) -> Policy:
@@ -164,6 +178,8 @@ class PodState:
         life = self.life
         return (
             life.started
+            and life.leader_ready
+            and not life.withdrawn
             and life.draining_since is None
             and life.engine_alive()
             and not self.policy.is_stale()

@@ -2,7 +2,8 @@
 
 The admin port opens first, so that the operator can ask why a pod is not Ready. Then vLLM is imported and its
 flags are checked while the fetcher downloads, the files are verified, and vLLM's own server runs with the
-gate around it. A pod that must not serve exits, and its last line says why.
+gate around it; in a group's worker pod, only vLLM's workers do. A pod that must not serve exits, and its
+last line says why.
 """
 
 import atexit
@@ -18,6 +19,8 @@ from prometheus_client import REGISTRY
 
 from kvscope_runtime.contract import pod as layout
 from kvscope_runtime.gate.access.errors import Unfit
+from kvscope_runtime.gate.group.gauges import GroupGauges
+from kvscope_runtime.gate.group.holdings import ADAPTERS_FOLDER
 from kvscope_runtime.gate.http.admin import AdminServer
 from kvscope_runtime.gate.lifecycle import failures
 from kvscope_runtime.gate.lifecycle.startup import wait_for_bundle, wait_for_content
@@ -26,7 +29,7 @@ from kvscope_runtime.gate.sync.store import StoreView
 from kvscope_runtime.gate.sync.watcher import BundleWatcher
 from kvscope_runtime.gate.telemetry import redaction
 from kvscope_runtime.gate.telemetry.metrics import Metrics
-from kvscope_runtime.vllm_bridge.api_server import settings
+from kvscope_runtime.vllm_bridge.api_server import nodes, settings
 from kvscope_runtime.vllm_bridge.compat import releases
 
 
@@ -52,7 +55,8 @@ def _launch(flags: list[str]) -> None:
     store = StoreView(Path(_variable(layout.ENV_STORE_DIR)), Path(_variable(layout.ENV_STATE_DIR)))
     host = os.environ.get(layout.ENV_LISTEN_ADDRESS) or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
     metrics = Metrics(pod)
-    REGISTRY.register(metrics)  # vLLM's own join them there.
+    if layout.ENV_LEADER not in os.environ:
+        REGISTRY.register(metrics)  # vLLM's own join them there.
     AdminServer(host, layout.ADMIN_PORT, pod=pod, registry=REGISTRY).start()
     BundleWatcher(Path(_variable(layout.ENV_BUNDLE_DIR), layout.BUNDLE_KEY), pod).start()
     failures.begin()
@@ -73,12 +77,21 @@ def _serve(flags: list[str], *, pod: PodState, metrics: Metrics, store: StoreVie
     args = settings.parse(flags)
     bundle = wait_for_bundle(pod)
     settings.check_identity(args, bundle.version.identity)
+    leader = os.environ.get(layout.ENV_LEADER, pod.name)
+    if args.nnodes > 1:
+        REGISTRY.register(GroupGauges(pod, leader=leader))
     wait_for_content(pod, store, bundle.version)
-
-    from kvscope_runtime.vllm_bridge.api_server import server
 
     scratch = Path(tempfile.mkdtemp(prefix="kvscope-"))
     settings.complete(args, bundle, store=store, scratch=scratch, host=host)
+    if leader != pod.name:
+        nodes.work(args, pod=pod, store=store, leader=leader, address=_variable(layout.ENV_LEADER_ADDRESS))
+
+    from kvscope_runtime.vllm_bridge.api_server import server
+
+    if args.nnodes > 1:
+        nodes.lead(args, pod=pod, host=host)
+        scratch = ADAPTERS_FOLDER
     server.run(args, pod=pod, metrics=metrics, store=store, scratch=scratch)
 
 

@@ -75,6 +75,10 @@ def stop_quoting() -> None:
 
 def root_cause(own: BaseException | None = None) -> str:
     """`own` is what the launcher itself has caught."""
+    return known_cause(own) or "The log above says why."
+
+
+def known_cause(own: BaseException | None = None) -> str | None:
     notes = []
     with suppress(KeyError, OSError, ValueError):
         for line in Path(os.environ[_FOLDER], _NOTES).read_text().splitlines():
@@ -82,7 +86,7 @@ def root_cause(own: BaseException | None = None) -> str:
     if own:
         notes.append(_note(own, "The API server"))
     if not notes:
-        return "The log above says why."
+        return None
     # When one worker runs out of memory, another may be quicker to report the lost connection.
     return " ".join(next((note for note in notes if note.advice), notes[0])).strip()
 

@@ -21,6 +21,15 @@ def follow_engine(pod: PodState, is_alive: Callable[[], bool]) -> None:
     pod.life.engine_alive = is_alive
 
 
+def follow_leader(pod: PodState, *, started: bool, ready: bool) -> None:
+    """A worker pod serves nobody itself, and is as Ready as its group."""
+    pod.life.started, pod.life.leader_ready = started, ready
+
+
+def withdraw(pod: PodState) -> None:
+    pod.life.withdrawn = True
+
+
 async def live_and_drain(pod: PodState, gate: Gate, *, drain_timeout: float) -> None:
     """Returns when the server may stop.
 

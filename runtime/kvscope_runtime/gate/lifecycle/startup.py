@@ -16,6 +16,12 @@ AFTER_PROBLEM = 2.0
 logger = logging.getLogger(__name__)
 
 
+def note_problem(pod: PodState, problem: str | None) -> None:
+    if problem and problem != pod.startup.problem:
+        logger.error("%s", problem)
+    pod.startup.problem = problem
+
+
 def wait_for_bundle(pod: PodState) -> Bundle:
     while pod.policy.current is None:
         pod.startup.problem = pod.policy.error
@@ -45,9 +51,7 @@ def wait_for_content(pod: PodState, store: StoreView, version: Version) -> None:
                     f"Stored files of the {role} differ from the pinned ones: {', '.join(damaged[:5])}. "
                     "If the fetcher does not repair them, delete the pod."
                 )
-            if problem and problem != pod.startup.problem:
-                logger.error("%s", problem)
-            pod.startup.problem = problem
+            note_problem(pod, problem)
             # Looking at a damaged file again means hashing it again.
             time.sleep(AFTER_PROBLEM if problem else INTERVAL)
     pod.startup.problem = None

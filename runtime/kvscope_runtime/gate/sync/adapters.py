@@ -6,6 +6,7 @@ request is bound to, and the old revision is unloaded once no open call is bound
 
 import asyncio
 import hashlib
+import itertools
 import logging
 import math
 import os
@@ -40,6 +41,7 @@ class Adapters:
         self._engine = engine
         self._store = store
         self._scratch = scratch
+        self._numbers = itertools.count(1)
         self._kept: list[str] = []
         self._loaded: dict[str, ExitStack] = {}
         self._failed: dict[str, tuple[Progress, float]] = {}
@@ -80,8 +82,12 @@ class Adapters:
         )
 
     async def reconcile(self) -> None:
+        tickets = self._pod.adapters.tickets
+        self._pod.adapters.tickets = {
+            digest: tickets.get(digest) or next(self._numbers) for digest in (*self._wanted(), *self._loaded)
+        }
         for digest in self._wanted():
-            if digest not in self._loaded and self._store.folder(digest).is_dir() and self._is_due(digest):
+            if digest not in self._loaded and self._is_due(digest) and self._is_stored(digest):
                 await self._load(digest)
                 self._publish()
         self._publish()
@@ -111,6 +117,9 @@ class Adapters:
             or any(call.stamp and call.stamp.adapter_revision == digest for call in self._pod.traffic.calls)
         )
 
+    def _is_stored(self, digest: str) -> bool:
+        return self._store.folder(digest).is_dir() and self._on_workers(digest) is None
+
     def _is_due(self, digest: str) -> bool:
         return digest not in self._failed or time.monotonic() >= self._failed[digest][1]
 
@@ -137,15 +146,24 @@ class Adapters:
             return _READY
         if digest in self._failed:
             return self._failed[digest][0]
-        failure = self._store.failure(digest)
-        return Progress(state="failed", message=failure) if failure else _PENDING
+        own = download_progress(self._store, digest)
+        return own if own.state == "failed" else self._on_workers(digest) or own
+
+    def _on_workers(self, digest: str) -> Progress | None:
+        """None once every worker pod holds it. vLLM's workers each read it from their own pod's disk."""
+        ticket = self._pod.adapters.tickets.get(digest, 0)
+        answers = ((name, held.get(ticket, _PENDING)) for name, held in self._pod.group.workers.items())
+        behind = [
+            Progress(state=each.state, message=f"In worker pod {name}: {each.message}")
+            for name, each in answers
+            if each.state != "ready"
+        ]
+        return min(behind, key=lambda each: each.state != "failed", default=None)
 
     async def _load(self, digest: str) -> None:
-        folder = self._scratch / digest.removeprefix("sha256:")
         try:
-            with ExitStack() as held:
-                await asyncio.to_thread(self._hold, digest, folder, held)
-                await self._engine.load_adapter(digest, folder)
+            with await asyncio.to_thread(hold, self._store, digest, self._scratch) as held:
+                await self._engine.load_adapter(digest, _folder(self._scratch, digest))
                 self._loaded[digest] = held.pop_all()
         except (EngineError, OSError) as error:
             failure = Progress(state="failed", message=str(error)[:_LONGEST_MESSAGE])
@@ -157,17 +175,25 @@ class Adapters:
             self._failed.pop(digest, None)
             logger.info("Loaded adapter revision %s", short(digest))
 
-    def _hold(self, digest: str, folder: Path, held: ExitStack) -> None:
-        """Makes `folder` show the verified files for as long as `held` is open, without copying them.
 
-        vLLM reads an adapter again after it has dropped it from memory, and dies if the files are gone. The
-        fetcher deletes a revision as soon as it leaves the plan, while requests may still be running on it.
-        """
-        folder.mkdir(parents=True)
+def download_progress(store: StoreView, digest: str) -> Progress:
+    failure = store.failure(digest)
+    return Progress(state="failed", message=failure) if failure else _PENDING
+
+
+def hold(store: StoreView, digest: str, scratch: Path) -> ExitStack:
+    """Makes a folder in `scratch` show the verified files until the result is closed, without copying them.
+
+    vLLM reads an adapter again after it has dropped it from memory, and dies if the files are gone. The
+    fetcher deletes a revision as soon as it leaves the plan, while requests may still be running on it.
+    """
+    folder = _folder(scratch, digest).expanduser()
+    folder.mkdir(parents=True)
+    with ExitStack() as held:
         held.callback(shutil.rmtree, folder, ignore_errors=True)
         files = []
         for name in _FILES:
-            file = held.enter_context((self._store.folder(digest) / name).open("rb"))
+            file = held.enter_context((store.folder(digest) / name).open("rb"))
             (folder / name).symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
             files.append(File(path=name, sha256=sha256, size=file.tell()))
@@ -175,3 +201,8 @@ class Adapters:
             raise EngineError(
                 "The stored files differ from the pinned ones. Delete the pod to fetch them again."
             )
+        return held.pop_all()
+
+
+def _folder(scratch: Path, digest: str) -> Path:
+    return scratch / digest.removeprefix("sha256:")

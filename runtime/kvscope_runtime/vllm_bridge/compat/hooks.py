@@ -68,6 +68,14 @@ LISTENER = Hook(
     patches=("uvicorn:Server.startup",),
     uses=("uvicorn.protocols.http.httptools_impl:HttpToolsProtocol.on_body(body)",),
 )
+HEADLESS = Hook(
+    "headless",
+    "api_server",
+    "a worker pod runs the engine that the identity describes, and outlasts its leader's open requests",
+    patches=("vllm.entrypoints.cli.serve:MultiprocExecutor(vllm_config)",),
+    uses=("vllm.entrypoints.cli.serve:run_headless(args)",),
+    only_for="the worker pods of a group",
+)
 GATE = Hook(
     "gate",
     "api_server",
@@ -391,6 +399,14 @@ CPU_CONV = Hook(
     patches=("vllm._custom_ops:causal_conv1d_fwd_cpu(x)",),
     uses=("vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:_causal_conv1d_fwd_cpu(x)",),
     only_for="gated-delta layers on a CPU",
+)
+CPU_STAGES = Hook(
+    "cpu-stages",
+    "worker",
+    "a later pipeline stage takes its first request",
+    patches=("runner.intermediate_tensors",),
+    uses=("runner.model.make_empty_intermediate_tensors", "runner.max_num_tokens"),
+    only_for="pipeline stages on a CPU",
 )
 ZEROING = Hook(
     "zeroing",

@@ -6,10 +6,11 @@ from typing import Any
 
 from vllm.distributed import get_pp_group
 
+from kvscope_runtime.gate.lifecycle import failures
 from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS
 from kvscope_runtime.vllm_bridge.compat import releases, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
-from kvscope_runtime.vllm_bridge.worker import cpu_conv, cpu_lora
+from kvscope_runtime.vllm_bridge.worker import cpu_conv, cpu_lora, cpu_stages
 from kvscope_runtime.vllm_bridge.worker.logits import AdapterLogits
 from kvscope_runtime.vllm_bridge.worker.rehearsal import Rehearser
 from kvscope_runtime.vllm_bridge.worker.zeroing import Zeroer
@@ -28,6 +29,7 @@ class Extension(_Base):  # type: ignore[misc]
         runner = _patches.roots["runner"] = self.model_runner
         self.kvscope_zeroer = Zeroer(runner, _patches)
         cpu_conv.mend(_patches)
+        cpu_stages.mend(runner, _patches)
         samples = runner.model_config.runner_type == "generate" and get_pp_group().is_last_rank
         if runner.lora_config and samples:
             AdapterLogits(runner, _patches)
@@ -40,6 +42,8 @@ class Extension(_Base):  # type: ignore[misc]
             self.kvscope_rehearser.prove()
         if releases.mixes_up_adapters():
             cpu_lora.prove(_patches)
+        if self.parallel_config.node_rank:  # The self-test ends here, and nothing else tells a worker pod.
+            failures.stop_quoting()
         return wire.HOOKS.dump_json(_patches.missing(()))
 
     def kvscope_rehearse(self, folder: str, tokens: int) -> bytes:
