@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-layouts test-gpu test-floors review-vllm lint generate pins
+.PHONY: install demo test test-quick test-requests test-speculation test-layouts test-gpu test-floors review-vllm lint generate release pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -67,6 +67,11 @@ lint: install
 generate: install
 	$(RUN) python -m kvscope.api.generate
 	$(RUN) python -m manifests.generate
+
+# The wheel, image, chart, install.yaml and SBOM, in dist/. It needs buildah, and publishes nothing.
+OUT ?= dist
+release: install
+	$(RUN) python -m manifests.release --image="$$IMAGE" --tag="$$TAG" --out="$(OUT)"
 
 # Moves every pin to the newest version allowed. ARGS="-P NAME" moves one, and ARGS=-q only what must move.
 pins: | $(UV)

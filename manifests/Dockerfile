@@ -1,6 +1,6 @@
 # One image for the operator, the pods' fetcher and runtime, and the Jobs. From the repository's root:
 #   docker build -f manifests/Dockerfile -t REGISTRY/kvscope:0.1.0 .
-FROM python:3.11-slim AS build
+FROM docker.io/library/python:3.11-slim AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # Only the sandbox and the simulator need these, and they are large.
 ARG LEFT_OUT="matplotlib|numpy|py-rattler|uv"
@@ -17,7 +17,7 @@ RUN python -m venv --without-pip /opt/kvscope \
 COPY . ./
 RUN python -m pip --python /opt/kvscope/bin/python install --no-deps .
 
-FROM python:3.11-slim
+FROM docker.io/library/python:3.11-slim
 LABEL org.opencontainers.image.title="kvscope" org.opencontainers.image.licenses="Apache-2.0"
 COPY --from=build /opt/kvscope /opt/kvscope
 ENV PATH=/opt/kvscope/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1

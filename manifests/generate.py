@@ -37,13 +37,21 @@ def helm() -> Path:
     return conda_programs("kubernetes-helm=4") / "helm"
 
 
-def render(values: Mapping[str, Any], *, namespace: str = NAMESPACE) -> list[dict[str, Any]]:
+def render(
+    values: Mapping[str, Any], *, namespace: str = NAMESPACE, chart: Path = CHART
+) -> list[dict[str, Any]]:
     """The chart's objects. Raises ValueError with Helm's message."""
-    command = [str(helm()), "template", "kvscope", str(CHART), f"--namespace={namespace}", "--values=-"]
+    command = [str(helm()), "template", "kvscope", str(chart), f"--namespace={namespace}", "--values=-"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
     return [found for found in yaml.load_all(done.stdout, yaml.CSafeLoader) if found]
+
+
+def install_file(chart: Path) -> str:
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}}
+    return _documents([namespace, *render({}, chart=chart)])
 
 
 def generated_files() -> Iterator[tuple[Path, str]]:
@@ -52,10 +60,8 @@ def generated_files() -> Iterator[tuple[Path, str]]:
     yield CHART / "files" / "crds.yaml", _documents([*kept, *admission_policy()])
     yield CHART / "files" / "dashboard.json", _json(dashboard())
 
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}}
+    yield ROOT / "install.yaml", install_file(CHART)
     install = render({})
-    yield ROOT / "install.yaml", _documents([namespace, *install])
     monitored = render({"monitoring": {"podMonitors": True, "alerts": True}})
     yield ROOT / "monitoring.yaml", _documents([found for found in monitored if found not in install])
 
