@@ -1,12 +1,17 @@
 """Prompt tokens reused by Adaptive eviction, as a ratio to stock vLLM's LRU with per-tenant salts.
 
-    python -m tests.benchmarks.reuse [TRACE.jsonl] [--seed N]
+    python -m tests.benchmarks.reuse [TRACE] [--blocks N ...] [--variations] [--seed N]
 
-It counts tokens and not time, so it gives the same figures on any machine.
+It counts tokens and not time, so it gives the same figures on any machine. Without a trace it runs the
+synthetic workloads. `--variations` also replays the trace with signals taken away, and its conversations
+mixed anew, at the first two sizes.
 """
 
 import argparse
+import random
 import statistics
+from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from kvscope.cli.simulate import replay
@@ -14,7 +19,7 @@ from kvscope.cli.simulate.tenants import assign_tenants, salted
 from kvscope.cli.simulate.trace import read_trace
 from tests.support import workloads
 
-HEADLINE = (1000, 2000, 4000)
+SIZES = (1000, 2000, 4000, 8000, 16000, 32000)
 
 
 def compare(prompts, blocks, *caches):
@@ -26,14 +31,48 @@ def ratio(stock, ours):
     return f"{ours / stock:.3f}" if stock else f"{ours:.0%} against 0"
 
 
-def real_trace(path):
-    prompts, ratios = salted(assign_tenants(read_trace(path, block_size=512), 16)), {}
-    print("| Blocks | Stock | kvscope | Ratio | Optimum |\n|---|---|---|---|---|")
-    for blocks in (250, 500, *HEADLINE, 8000, 16000, 32000, 64000):
+def real_trace(prompts, sizes):
+    prompts, ratios = salted(assign_tenants(prompts, 16)), []
+    print("| Blocks | Stock | kvscope | Ratio | Geometric mean so far | Optimum |\n|---|---|---|---|---|---|")
+    for blocks in sizes:
         stock, ours, best = compare(prompts, blocks, replay.stock, replay.kvscope, replay.optimal)
-        ratios[blocks] = ours / stock if stock else float("nan")
-        print(f"| {blocks:,} | {stock:.1%} | {ours:.1%} | {ratio(stock, ours)} | {best:.1%} |", flush=True)
-    print(f"\nGeometric mean at {HEADLINE}: {statistics.geometric_mean(map(ratios.get, HEADLINE)):.2f}\n")
+        ratios.append(ours / stock if ours and stock else float("nan"))
+        figures = f"{ratio(stock, ours)} | {statistics.geometric_mean(ratios):.3f} | {best:.1%}"
+        print(f"| {blocks:,} | {stock:.1%} | {ours:.1%} | {figures} |", flush=True)
+
+
+def remixed(prompts, rng, *, rate=1.0, half=None):
+    """Its conversations, or every other one, with new starts that come at `rate` times the old rate."""
+    conversations = {}
+    named = assign_tenants([replace(one, tenant=None) for one in prompts], len(prompts))
+    for one, name in zip(assign_tenants(prompts, 16), named, strict=True):
+        conversations.setdefault(name.tenant, []).append(one)
+    chosen = list(conversations.values())[half :: 1 if half is None else 2]
+    # Not the last start: a conversation that is summarised late looks like a new one.
+    span = 2 * statistics.median(turns[0].at for turns in conversations.values())
+    span *= len(chosen) / len(conversations) / rate
+    starts = [rng.uniform(0, span) - turns[0].at for turns in chosen]
+    moved = [replace(one, at=one.at + by) for turns, by in zip(chosen, starts, strict=True) for one in turns]
+    return sorted(moved, key=attrgetter("at"))
+
+
+def variations(prompts, sizes, seed):
+    rng = random.Random(seed)
+    traces = {
+        "No finish_reason": [replace(one, calls_tool=False) for one in prompts],
+        "No timestamp": [replace(one, at=float(index)) for index, one in enumerate(prompts)],
+        **{f"New starts, draw {draw}": remixed(prompts, rng) for draw in (1, 2, 3)},
+        "Three times the rate": remixed(prompts, rng, rate=3),
+        "A third of the rate": remixed(prompts, rng, rate=1 / 3),
+        **{f"Half {half + 1}": remixed(prompts, rng, half=half) for half in (0, 1)},
+    }
+    print("\n| Variation |", *(f"{size:,} |" for size in sizes), "Geometric mean |")
+    for name, trace in traces.items():
+        trace = salted(assign_tenants(trace, 16))
+        pairs = [compare(trace, size, replay.stock, replay.kvscope) for size in sizes]
+        mean = statistics.geometric_mean(ours / stock for stock, ours in pairs)
+        cells = (f"{stock:.1%}, {ours:.1%} |" for stock, ours in pairs)
+        print(f"| {name} |", *cells, f"{mean:.3f} |", flush=True)
 
 
 def synthetic(seed):
@@ -49,7 +88,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", nargs="?", type=Path, help="in Mooncake's format, with blocks of 512 tokens")
     parser.add_argument("--seed", type=int, default=7)
+    parser.add_argument("--blocks", nargs="+", type=int, default=SIZES)
+    parser.add_argument("--variations", action="store_true")
     arguments = parser.parse_args()
     if arguments.trace:
-        real_trace(arguments.trace)
-    synthetic(arguments.seed)
+        read = read_trace(arguments.trace, block_size=512)
+        real_trace(read, arguments.blocks)
+        if arguments.variations:
+            variations(read, arguments.blocks[:2], arguments.seed)
+    else:
+        synthetic(arguments.seed)

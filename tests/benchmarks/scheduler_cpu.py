@@ -4,8 +4,8 @@
 
 Timed: making the request (which hashes its prompt), adding it, and every `schedule` and `update_from_output`
 until its 64th token. 32 requests run at once in a full pool of 8,192 blocks of 16 tokens. Prompts start at
-512 to 1,536 tokens, and half of the requests continue an earlier one. kvscope has Adaptive eviction, and a
-guarantee and a limit for every scope. The two take turns, 100 requests at a time.
+512 to 1,536 tokens, half of the requests continue an earlier one, and half call a tool. kvscope has Adaptive
+eviction, and a guarantee and a limit for every scope. The two take turns, 100 requests at a time.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from kvscope_runtime.contract.bundle import Amount, Budget
 from kvscope_runtime.contract.engine import PublicTokens
 from tests.support.rig import Rig, policy, stamp
 
-CONCURRENT, ROUND = 32, 100
+CONCURRENT, ROUND, TOOL_CALL = 32, 100, 8
 SYSTEM = PublicTokens("system", tuple(range(256)))
 MODELS = {
     "full": {},
@@ -41,7 +41,7 @@ class TimedRig(Rig):
         return output
 
     def sample(self, request, plan):
-        return [] if request.is_prefill_chunk else [7]
+        return [] if request.is_prefill_chunk else [_word(request.prompt_token_ids)]
 
     def receive(self, batch):
         pass
@@ -50,6 +50,7 @@ class TimedRig(Rig):
         made = None if hashing else [self.request(who, tokens, max_tokens=64) for who, tokens in prompts]
         self.untimed, start = 0.0, time.thread_time()
         for index, (who, tokens) in enumerate(prompts):
+            self.now += 0.5  # Adaptive's tables grow with the ages in them.
             self.scheduler.add_request(made[index] if made else self.request(who, tokens, max_tokens=64))
             self.step()
             while len(self.scheduler.requests) >= CONCURRENT:
@@ -57,12 +58,16 @@ class TimedRig(Rig):
         return (time.thread_time() - start - self.untimed) / len(prompts)
 
 
+def _word(prompt):
+    return TOOL_CALL - prompt[-1] % 2
+
+
 def traffic(scopes, *, system):
     rng, recent = random.Random(0), []
     while True:
         if len(recent) > 2 * CONCURRENT and rng.random() < 0.5:
             who, tokens = recent.pop(rng.randrange(len(recent) - CONCURRENT))
-            tokens = [*tokens, *[7] * 64, *rng.choices(range(50_000), k=100)]
+            tokens = [*tokens, *[_word(tokens)] * 64, *rng.choices(range(50_000), k=100)]
         else:
             who = stamp(rng.choice(scopes))
             tokens = [*system, *rng.choices(range(50_000), k=rng.randint(512, 1536) - len(system))]
@@ -80,6 +85,7 @@ def measure(model, count, arguments):
     ours.configure(policy(budgets=dict.fromkeys(scopes, budget), eviction="Adaptive", public=public))
     if public:
         ours.warm(SYSTEM)
+    ours.scheduler.kvscope.endings._marks = frozenset({TOOL_CALL})
     gc.collect()
     gc.freeze()  # As the engine core does once it has started.
     source, rounds = traffic(scopes, system=SYSTEM.tokens if public else ()), []

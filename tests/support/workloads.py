@@ -1,6 +1,7 @@
 """Seeded synthetic traces, each a known hazard for a cache that tries to be clever.
 
-Each function yields prompts as lists of block ids; `prompts` makes a trace of them.
+Each function yields an owner and a prompt, as a list of block ids, and may add the second at which it is sent
+and whether its answer calls a tool. `prompts` makes a trace of them.
 """
 
 import heapq
@@ -125,6 +126,37 @@ def chats(rng):
     )
 
 
+def tools(rng, *, rewrites=False):
+    """Agents, each at a speed of its own, that call tools in quick succession and then wait for a person."""
+    due, numbers = [(0.0, 0, [])], itertools.count(1)
+    while True:
+        when, number, blocks = heapq.heappop(due)
+        if not blocks:
+            heapq.heappush(due, (when + rng.expovariate(1 / 10), next(numbers), []))
+            blocks = _document(rng.random(), rng.randint(10, 60))
+        blocks = blocks[: len(blocks) - rewrites] + _document(rng.random(), rng.randint(1, 2))
+        calls_tool = rng.random() < 0.7
+        yield number, blocks, when, calls_tool
+        if calls_tool or rng.random() < 0.8:
+            pause = (2, 5, 20)[number % 3] if calls_tool else 100
+            heapq.heappush(due, (when + pause * rng.lognormvariate(0, 0.7), number, blocks))
+
+
+def rewriting(rng):
+    """The same agents, but each turn replaces the end of the last prompt."""
+    return tools(rng, rewrites=True)
+
+
+def surging(rng):
+    """LRU's best case again, at a rate that jumps up to thirtyfold and now and then stops for an hour."""
+    source, when = drifting(rng), 0.0
+    while True:
+        rate = rng.choice([0.1, 0.3, 1, 3])
+        for owner, blocks in itertools.islice(source, rng.randint(50, 600)):
+            yield owner, blocks, (when := when + rng.expovariate(rate)), False
+        when += 3600 * (rng.random() < 0.3)
+
+
 def changing(rng):
     """One kind of traffic gives way to another, so what was learnt turns wrong."""
     while True:
@@ -145,6 +177,9 @@ WORKLOADS = {
         twice,
         scanned,
         questions,
+        tools,
+        rewriting,
+        surging,
         changing,
     )
 }
@@ -153,6 +188,6 @@ WORKLOADS = {
 def prompts(name, *, count, seed=0, tenants=16):
     rng, numbering = random.Random(seed), Numbering()
     return [
-        Prompt(len(ids) * BLOCK_SIZE + 100, numbering.chain(ids), f"tenant-{owner % tenants}", float(at))
-        for at, (owner, ids) in enumerate(itertools.islice(WORKLOADS[name](rng), count))
+        Prompt(len(ids) * BLOCK_SIZE + 100, numbering.chain(ids), f"tenant-{owner % tenants}", *more or [at])
+        for at, (owner, ids, *more) in enumerate(itertools.islice(WORKLOADS[name](rng), count))
     ]

@@ -31,8 +31,8 @@ CONFIDENCE = 1.5
 """The half-width of an interval, in standard errors."""
 MARGIN = 1.25
 """How many times more the oldest run must be worth than the one that is evicted in its place."""
-CONTRADICTION = 4.0
-"""In standard errors. About a hundred cells are tested at each refit, so less would be crying wolf."""
+CONTRADICTION = 5.0
+"""In standard errors. Each refit tests hundreds of cells, and hits come in bursts, so less cries wolf."""
 HALF_LIFE = 8192
 """Requests after which evidence counts half, or as many as there are prefixes watched, if that is more."""
 REFIT_EVERY = 64

@@ -8,7 +8,8 @@ evicted prompt from a new one, and gives each idle block the kind by which `fore
 - Any other is the end of a prompt, and grows with its conversation. At first its kind is the number of turns
   and the size of the last one. From the fifth turn on, it is the conversation's *pace*: how long it has
   lately paused between turns.
-- A turn that ends by calling a tool has kinds of its own, by pace too.
+- After a turn that calls a tool, both sorts have kinds of their own, by pace. An agent that rewrites its last
+  message at each turn keeps nearly all of its prompt in shared trails.
 
 All scales are logarithmic. Which kinds are worth keeping is learnt and not assumed.
 """
@@ -31,7 +32,8 @@ LAST_PAUSE = 0.4
 """Its weight in the pace, against that of all the earlier ones."""
 _SETTLED = (USE_CLASSES - 1) * SIZE_CLASSES
 _CALLING = _SETTLED + len(PACES) + 1
-_SHARED = _CALLING + len(PACES) + 1
+_SHARED_CALLING = _CALLING + len(PACES) + 1
+_SHARED = _SHARED_CALLING + len(PACES) + 1
 KINDS = _SHARED + USE_CLASSES
 
 TRAIL_COST = 48
@@ -148,7 +150,10 @@ class History:
             fork -= 1
         for trail in path[:fork]:
             trail.shared = True
-            trail.kind = _SHARED + min(trail.uses.bit_length() // 2, USE_CLASSES - 1)
+            if calls_tool:
+                trail.kind = _SHARED_CALLING + bisect_right(PACES, trail.pace)
+            else:
+                trail.kind = _SHARED + min(trail.uses.bit_length() // 2, USE_CLASSES - 1)
         if fork < len(path):
             path[fork:] = [self._join(path[fork:], hashes[known:])]
         elif known < len(hashes):

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvscope_runtime.cache.forecast import AGES, TICKS_PER_SECOND, Forecast
-from kvscope_runtime.cache.history import LONGEST_PATH, History
+from kvscope_runtime.cache.history import KINDS, LONGEST_PATH, History
 
 
 def new_history():
@@ -51,6 +51,27 @@ def test_a_prompt_that_forks_at_every_block_costs_bounded_work():
     known, trails = send(history, "a", "x" * 150 + "y")
     assert known == 151
     assert len(trails) <= LONGEST_PATH
+
+
+def kind_after(pauses, *, calls_tool, words="x"):
+    now = 0
+    history = History(blocks=16, block_size=4, clock=lambda: now)
+    for turn, pause in enumerate([0, *pauses], start=1):
+        now += pause
+        history.recall("a", hashes := chain(words * turn), matched=0)
+        [trail] = history.record("a", hashes, prompt_blocks=len(hashes), new=1, calls_tool=calls_tool)
+    return trail.kind
+
+
+def test_a_conversations_kind_follows_its_pace_and_its_ending_and_not_its_words():
+    paces = [[seconds] * 6 for seconds in (0, 2, 5, 15, 50, 1e7)]
+    kinds = {kind_after(pauses, calls_tool=calls) for pauses in paces for calls in (False, True)}
+    assert len(kinds) == 2 * len(paces)
+    assert kinds <= set(range(KINDS))
+    quick, slow = (kind_after([seconds] * 6, calls_tool=True) for seconds in (4, 50))
+    assert kind_after([4] * 6, calls_tool=True, words="y") == quick
+    assert kind_after([4] * 5 + [20], calls_tool=True) == quick
+    assert kind_after([4] * 6 + [50] * 4, calls_tool=True) == slow
 
 
 def teach(forecast, *, returning, requests):

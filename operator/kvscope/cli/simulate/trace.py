@@ -41,7 +41,7 @@ class _Line(BaseModel):
     hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]]
     tenant: str | int | None = None
     timestamp: Annotated[
-        Annotated[float, Field(ge=0, lt=2**63)] | datetime | None, Field(union_mode="left_to_right")
+        Annotated[float, Field(gt=-(2**63), lt=2**63)] | datetime | None, Field(union_mode="left_to_right")
     ] = None
     finish_reason: object = None
 
@@ -125,5 +125,5 @@ def _describe(error: ValidationError) -> str:
     if not problem["loc"]:
         return 'not a JSON object. Each line should look like {"input_length": 600, "hash_ids": [0, 1]}'
     if problem["loc"][0] == "timestamp":
-        return "timestamp: should be milliseconds from 0 up, or a time such as 2026-01-31T12:00:00Z"
+        return "timestamp: should be milliseconds, or a time such as 2026-01-31T12:00:00Z"
     return f"{problem['loc'][0]}: {problem['msg'].lower()}"

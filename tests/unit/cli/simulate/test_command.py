@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import subprocess
 import sys
 
@@ -18,8 +20,8 @@ TRACE = "\n".join(LINES) + "\n"
 
 @pytest.fixture
 def simulate(tmp_path):
-    def run(*options, trace=TRACE):
-        path = tmp_path / "trace.jsonl"
+    def run(*options, trace=TRACE, suffix=""):
+        path = tmp_path / f"trace.jsonl{suffix}"
         path.write_bytes(trace if isinstance(trace, bytes) else trace.encode())
         return CliRunner().invoke(
             build(), ["simulate", str(path), "--block-size", "4", *options], env={"COLUMNS": "200"}
@@ -86,6 +88,9 @@ def test_a_trace_as_people_save_it_gives_the_same_result(simulate, saved):
         ('{"input_length": 9}', "hash_ids: field required"),
         ('{"input_length": -1, "hash_ids": []}', "input_length: input should be greater"),
         ('{"input_length": 4, "hash_ids": [null]}', "hash_ids: input should be"),
+        ('{"input_length": 1, "hash_ids": [], "timestamp": "noon"}', "timestamp: should be milliseconds"),
+        ('{"input_length": 1, "hash_ids": [], "timestamp": NaN}', "timestamp: should be milliseconds"),
+        ('{"input_length": 1, "hash_ids": [], "timestamp": 1e300}', "timestamp: should be milliseconds"),
         ('{"input_length": 900, "hash_ids": [1, 2]}', "--block-size"),
     ],
     ids=lambda value: value[:30],
@@ -120,6 +125,22 @@ def test_a_bad_option_is_named(simulate, option):
     result = simulate(*option)
     assert result.exit_code == 2
     assert option[0] in result.stderr
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [(".xz", lzma), (".GZ", gzip), (".bz2", bz2)])
+def test_a_compressed_trace_gives_the_same_result_and_a_damaged_one_is_refused(simulate, suffix, codec):
+    packed = codec.compress(("\ufeff" + TRACE.replace("\n", "\r\n")).encode())
+    assert simulate("--json", trace=packed, suffix=suffix).stdout == simulate("--json").stdout != ""
+    for damaged in (packed[:-9], packed[:20] + bytes(20) + packed[40:], TRACE.encode()):
+        result = simulate(trace=damaged, suffix=suffix)
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert "Cannot decompress" in result.stderr
+
+
+@pytest.mark.parametrize("filler", [b"7", b" "])
+def test_a_line_of_a_hundred_gigabytes_is_refused_without_reading_it(simulate, filler):
+    trace = bz2.compress(TRACE.encode()) + bz2.compress(filler * (1 << 20)) * 100_000
+    assert "line 5: longer than 16,777,216 characters" in simulate(trace=trace, suffix=".bz2").stderr
 
 
 def test_the_plot_is_drawn_around_the_chosen_size(simulate, tmp_path):

@@ -1,5 +1,6 @@
 import functools
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -70,6 +71,7 @@ def test_questions_on_a_rare_document_stay_with_one_tenant():
         ("shifting", 1000, 0.98),
         ("uniform", 2000, 0.98),
         ("drifting", 500, 0.98),
+        ("surging", 500, 0.98),
         ("twice", 500, 1.1),
         ("popular", 500, 1.2),
     ],
@@ -78,6 +80,16 @@ def test_adaptive_eviction_gains_where_it_can_and_loses_nothing_where_it_cannot(
     prompts = salted(workloads.prompts(name, count=3000))
     size = {"blocks": blocks, "block_size": workloads.BLOCK_SIZE}
     assert sum(replay.kvscope(prompts, **size)) >= at_least * sum(replay.stock(prompts, **size)) > 0
+
+
+@pytest.mark.parametrize("name", ["tools", "rewriting"])
+def test_adaptive_eviction_gains_on_agents_and_more_when_it_sees_their_tool_calls(name):
+    prompts = salted(workloads.prompts(name, count=2500))
+    size = {"blocks": 500, "block_size": workloads.BLOCK_SIZE}
+    stock, ours = (sum(cache(prompts, **size)) for cache in (replay.stock, replay.kvscope))
+    blind = sum(replay.kvscope([replace(one, calls_tool=False) for one in prompts], **size))
+    assert ours >= 1.2 * stock > 0
+    assert ours >= 1.1 * blind >= 1.1 * 0.98 * stock
 
 
 def test_adaptive_eviction_keeps_part_of_a_loop_that_defeats_lru():
