@@ -229,7 +229,7 @@ Engine = Annotated[
         "maxCpuLoras needs maxLoras, and must not be below it",
     ),
     Rule(
-        "self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0",
+        "!has(self.nodes) || self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0",
         lambda e: e.tensor_parallel_size * e.pipeline_parallel_size % e.nodes == 0,
         "nodes must divide tensorParallelSize times pipelineParallelSize; set pipelineParallelSize to nodes",
     ),
