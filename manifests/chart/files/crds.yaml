@@ -2320,7 +2320,8 @@ spec:
                   rule: '!has(self.maxCpuLoras) || (self.maxLoras > 0 && self.maxCpuLoras >= self.maxLoras)'
                 - message: nodes must divide tensorParallelSize times pipelineParallelSize; set pipelineParallelSize
                     to nodes
-                  rule: self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0
+                  rule: '!has(self.nodes) || self.tensorParallelSize * self.pipelineParallelSize % self.nodes ==
+                    0'
                 default: {}
               runtime:
                 properties:
