@@ -156,3 +156,5 @@ class CacheStats:
     """What the pool holds of the longest prompts, if some layers keep only checkpoints."""
     ranks: "tuple[CacheStats, ...]" = ()
     """Each rank's own, where these figures are those of several. See `gate.sync.rank_stats`."""
+    tool_calls: int = 0
+    """The requests in whose output the scheduler saw one."""

@@ -24,6 +24,7 @@ def merged(ranks: Sequence[CacheStats]) -> CacheStats:
         "public": lambda each: _by_key(each, lambda states: min(states, key=_WORST_FIRST.index)),
         "guarantee_scale": min,
         "owner_mismatches": sum,
+        "tool_calls": sum,
         "disabled": lambda each: _by_key(each, min),
         "overflows": lambda each: dict(sum(map(Counter, each), Counter())),
         "most_tokens": lambda each: None if None in each else sum(each),

@@ -163,6 +163,8 @@ class Metrics(Collector):
         yield _gauge("guarantee_scale", "Below 1 when guarantees exceed the pool.", stats.guarantee_scale)
         text = "Hits served as misses because their blocks had another owner."
         yield _family(CounterMetricFamily, "owner_mismatches", text, {(): stats.owner_mismatches}, ())
+        text = "Engine requests whose output Adaptive eviction recognised as a tool call."
+        yield _family(CounterMetricFamily, "tool_call_turns", text, {(): stats.tool_calls}, ())
 
         held, budget, waiting, queued, breached = (Counter[tuple[str, ...]]() for _ in range(5))
         for name, usage in stats.scopes.items():

@@ -11,7 +11,7 @@ from typing import Any
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 
 _MARK = re.compile(
-    r"(tool|function).?(call|request)|\|(call|python_tag|python_start|eom_id|eom|action_start|tools_prefix)\||DSML",
+    r"(tool|function).?(call|request)|\|(call|python_tag|python_start|eom_id|action_start|tools_prefix)\||DSML",
     re.IGNORECASE,
 )
 

@@ -121,7 +121,8 @@ class Supervisor:
             self.admission.watch(job.account)
 
     def stats(self) -> CacheStats:
-        return replace(self.cache.stats(), overflows=self._overflows.counts() if self._overflows else {})
+        overflows = self._overflows.counts() if self._overflows else {}
+        return replace(self.cache.stats(), overflows=overflows, tool_calls=self.endings.tool_calls)
 
     def missing_hooks(self, occasions: list[str]) -> list[MissingHook]:
         if self._overflows:
