@@ -11,9 +11,20 @@ from kvscope.controllers.kube import ApiError, Kube
 from kvscope.controllers.traces import trace_of
 from kvscope.plan.core.verdicts import Blocked, Verdict, stalled, waiting
 from kvscope.plan.core.world import Child, Manifest
-from kvscope.plan.core.writes import Adopt, Apply, Delete, SetServing, Write, covers, owner_references
+from kvscope.plan.core.writes import (
+    Adopt,
+    Apply,
+    Delete,
+    SetGroup,
+    SetServing,
+    Write,
+    covers,
+    owner_references,
+)
 
 logger = logging.getLogger(__name__)
+
+_WORKLOADS = ("Deployment", "StatefulSet")
 
 
 def target_of(write: Write) -> Manifest:
@@ -61,6 +72,10 @@ class Applier:
                 metadata = {"uid": child.uid, "ownerReferences": owner_references(owner)}
                 await self._kube.patch(child.kind, self._namespace, child.name, {"metadata": metadata})
                 return
+            case SetGroup(pod, group):
+                patch = {"metadata": {"uid": pod.uid, "labels": {names.POD_GROUP: group}}}
+                await self._kube.patch("Pod", self._namespace, pod.name, patch)
+                return
             case SetServing(pod, serving):
                 patch = {"metadata": {"uid": pod.uid, "labels": {names.SERVING: str(serving).lower()}}}
                 await self._kube.patch("Pod", self._namespace, pod.name, patch)
@@ -76,7 +91,7 @@ class Applier:
         else:
             await self._claim_name(kind, metadata)
         stored = await self._kube.apply(manifest)
-        if kind == "Deployment" and not covers(stored["spec"]["template"], manifest["spec"]["template"]):
+        if kind in _WORKLOADS and not covers(stored["spec"]["template"], manifest["spec"]["template"]):
             # Apply keeps what others added to a list, such as a variable that the identity does not cover.
             patch = {
                 "metadata": {"uid": stored["metadata"]["uid"]},

@@ -33,12 +33,15 @@ class Collection(NamedTuple):
 SECRETS = Collection("Secret", f"{names.WATCH}={names.WATCH_USER}")
 CONFIG_MAPS = Collection("ConfigMap", f"{names.WATCH}={names.WATCH_USER}")
 BUNDLES = Collection("Secret", f"{names.WATCH}={names.WATCH_BUNDLE}")
+_WORKLOADS = ("Deployment", "StatefulSet", "Job")
 CHILDREN = (
     BUNDLES,
     *(
         Collection(kind, f"{names.MANAGED_BY}={names.MANAGER}")
-        for kind in ("ControllerRevision", "Deployment", "Service", "PodDisruptionBudget", "Job", "Pod")
+        for kind in (*_WORKLOADS, "ControllerRevision", "Service", "PodDisruptionBudget", "Pod")
     ),
+    # All of them: a group's own must not open what the user's close.
+    Collection("NetworkPolicy"),
 )
 ACCESS = (*map(Collection, ("Tenant", "SharingPolicy", "CacheNamespace")), SECRETS)
 """Where a revocation can come from."""
@@ -138,7 +141,10 @@ class Snapshot:
                 owner = (
                     child.label(names.CACHE_NAMESPACE) or child.label(names.JOB) or child.label(names.ROUTER)
                 )
-                children[owner].append(child)
+                if child.kind == "NetworkPolicy" and child.label(names.MANAGED_BY) != names.MANAGER:
+                    world.network_policies.append(child)
+                else:
+                    children[owner].append(child)
         world.children = dict(children)
 
     def _values(self, collection: Collection) -> Iterator[tuple[str, Any]]:

@@ -28,6 +28,8 @@ RESOURCES = {
     **{kind: ("v1", f"{kind.lower()}s") for kind in ("Secret", "ConfigMap", "Service", "Pod", "Event")},
     "Deployment": ("apps/v1", "deployments"),
     "ControllerRevision": ("apps/v1", "controllerrevisions"),
+    "StatefulSet": ("apps/v1", "statefulsets"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
     "Job": ("batch/v1", "jobs"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Lease": ("coordination.k8s.io/v1", "leases"),

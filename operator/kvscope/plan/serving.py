@@ -29,7 +29,7 @@ from kvscope.plan.core.writes import (
     Write,
     apply_if_changed,
 )
-from kvscope.plan.rollout import workload
+from kvscope.plan.rollout import groups, workload
 from kvscope.plan.rollout.pods import selector
 from kvscope.plan.rollout.versions import (
     approval_digest,
@@ -118,6 +118,7 @@ def plan_serving(
             record = [_record_write(serving, course.roll)] if course.roll and course.approved else []
             adoptions: list[Write] = [Adopt(child, cache) for child in fleet.orphans]
             serving.writes = record + (adoptions or [*_workload_writes(serving, world), *_pruning(serving)])
+            serving.writes += groups.group_writes(cache, world, fleet)
     return serving
 
 
@@ -254,7 +255,7 @@ def _expectations(serving: Serving) -> dict[str, Expectation]:
             token=bundles.bundle.control_token,
             timeout=seconds(serving.cache.spec.runtime.confirm_timeout),
         )
-        for pod in serving.fleet.pods
+        for pod in serving.fleet.all_pods
         if pod.child.status.get("podIP") and (bundles := serving.issue.bundles.get(pod.identity))
     }
 
@@ -304,14 +305,15 @@ def _pruning(serving: Serving) -> list[Write]:
     numbers = list(dict.fromkeys(record.version.number for record in fleet.history.records))
     kept = {*numbers[: rollout.history_limit], max(numbers, default=0), rollout.pinned_version}
     kept |= {serving.versions[identity].number for identity in fleet.running & serving.versions.keys()}
-    deployed, seen = fleet.deployed, set()
+    # A leader's worker pods are made from its record.
+    in_use, seen = [fleet.deployed, *(record for _, record in fleet.leaders())], set()
     for position, revision in enumerate(fleet.history.revisions):
         if (record := revision.record) is None:
             continue
         number = record.version.number
         # Restarts within a version count against the limit too; the newest of each stands for it.
         needed = number not in seen or position < rollout.history_limit
-        if record is not deployed and not (number in kept and needed):
+        if not (any(record is each for each in in_use) or (number in kept and needed)):
             writes.append(Delete(revision))
         seen.add(number)
     return writes

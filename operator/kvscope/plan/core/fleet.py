@@ -10,6 +10,8 @@ from kvscope.plan.core.world import Child, Contact, World
 from kvscope_runtime.contract.pod import PodReport
 
 _ENDED = ("Failed", "Succeeded")
+_OF_OTHERS = ("Pod", "StatefulSet", "NetworkPolicy")
+"""Their owner is never the CacheNamespace."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Fleet:
     def __init__(self, cache: CacheNamespace, world: World) -> None:
         children = world.children.get(cache.name, [])
         # What kvscope made for this name has no owner after a restore from a backup, or an orphaning delete.
-        self.orphans = [child for child in children if not child.owners and child.kind != "Pod"]
+        self.orphans = [child for child in children if not child.owners and child.kind not in _OF_OTHERS]
         if cache.metadata.deletion_timestamp:
             self.orphans = []
         self.owned = [child for child in children if cache.uid in child.owners] + self.orphans
@@ -62,11 +64,14 @@ class Fleet:
         self.router_pods = [
             pod for pod in pods if pod.label(names.ROUTER) and pod.status.get("phase") not in _ENDED
         ]
-        self.pods = [
+        self.all_pods = [
             ServingPod(pod, world.contacts.get(pod.uid))
             for pod in pods
             if pod.label(names.IDENTITY) and pod.status.get("phase") not in _ENDED
         ]
+        self.pods = [pod for pod in self.all_pods if not pod.child.label(names.WORKER)]
+        """One for each engine: of a group, its leader."""
+        self.workers = [pod for pod in self.all_pods if pod.child.label(names.WORKER)]
         self.ready_pods = [pod for pod in self.pods if pod.ready]
         self.history = RollHistory(
             sorted(self.all("ControllerRevision"), key=lambda c: -c.manifest["revision"])
@@ -83,6 +88,16 @@ class Fleet:
 
     def get(self, kind: str, name: str) -> Child | None:
         return next((child for child in self.all(kind) if child.name == name), None)
+
+    def leaders(self) -> list[tuple[ServingPod, RollRecord]]:
+        """Each with the record that it was made from."""
+        records = {record.digest: record for record in self.history.records[::-1] if record.engine.nodes > 1}
+        made_from = ((pod, pod.child.annotation(names.ROLLOUT)) for pod in self.pods)
+        return [(pod, records[digest]) for pod, digest in made_from if digest in records]
+
+    def workers_of(self, leader: ServingPod) -> list[ServingPod]:
+        group = leader.child.label(names.POD_GROUP)
+        return [pod for pod in self.workers if pod.child.label(names.POD_GROUP) == group]
 
     def stored(self, identity: str) -> BundleSet | None:
         secret = self.secrets.get(identity)
@@ -102,7 +117,7 @@ class Fleet:
     @cached_property
     def running(self) -> set[str]:
         """The identities that have pods or are about to."""
-        identities = {pod.identity for pod in self.pods}
+        identities = {pod.identity for pod in self.all_pods}
         if self.deployment:
             labels = self.deployment.manifest["spec"]["template"]["metadata"]["labels"]
             identities.add(labels.get(names.IDENTITY, ""))

@@ -123,6 +123,8 @@ class World:
     config_maps: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, repr=False)
     children: Mapping[str, list[Child]] = field(default_factory=dict, repr=False)
     """By the name of their CacheNamespace."""
+    network_policies: list[Child] = field(default_factory=list, repr=False)
+    """Those that are not the operator's."""
     contacts: Mapping[str, Contact] = field(default_factory=dict)
     """By pod uid; absent until the first call has ended."""
     failures: Mapping[str, Verdict] = field(default_factory=dict)

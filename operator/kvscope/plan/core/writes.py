@@ -43,12 +43,20 @@ class SetServing:
 
 
 @dataclass(frozen=True)
+class SetGroup:
+    """Labels a leader, which is born with the labels of all its Deployment's pods."""
+
+    child: Child
+    group: str
+
+
+@dataclass(frozen=True)
 class Adopt:
     child: Child
     owner: Resource
 
 
-Write = Apply | Delete | SetServing | Adopt
+Write = Apply | Delete | SetServing | SetGroup | Adopt
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ def needed_to_start(engine: EngineSpec, version: Version) -> Iterator[str]:
         yield features.RANKS
     if engine.rewrites:
         yield features.REWRITES
+    if engine.nodes > 1:
+        yield features.GROUPS
     if version.draft:
         yield features.DRAFT_MODELS
     if any(part_of(file.path) is None for file in model.files):

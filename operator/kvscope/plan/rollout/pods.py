@@ -29,10 +29,11 @@ _ENGINE_DEFAULTS = {
     # Torch asks for the user's name, and the image has no entry for this uid.
     "USER": "kvscope",
     "VLLM_NO_USAGE_STATS": "1",
-    # The engine's processes talk among themselves without authentication; keep that off the pod network.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
 }
+# The engine's processes talk among themselves without authentication; keep that off the pod network.
+_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# Those of a group must use the pod network. The launcher finds the interface of this address.
+_POD_NETWORK = {pod.ENV_POD_ADDRESS: {"fieldRef": {"fieldPath": "status.podIP"}}}
 
 
 def bundle_name(cache: CacheNamespace, identity: str) -> str:
@@ -110,7 +111,11 @@ def serving_template(cache: CacheNamespace, record: RollRecord, *, assigned_user
                 names.IDENTITY: short(record.version.digest),
                 names.SERVING: "true",
             },
-            "annotations": {"kubectl.kubernetes.io/default-container": "engine", **metadata.annotations},
+            "annotations": {
+                "kubectl.kubernetes.io/default-container": "engine",
+                **metadata.annotations,
+                **({names.ROLLOUT: record.digest} if record.engine.nodes > 1 else {}),
+            },
         },
         "spec": {
             "securityContext": platforms.pod_security(assigned_users=assigned_users),
@@ -171,6 +176,7 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
         args.append("--enable-ssl-refresh")
     env: dict[str, str | Manifest] = {
         **_ENGINE_DEFAULTS,
+        **(_POD_NETWORK if record.engine.nodes > 1 else _LOOPBACK),
         **variables(record.engine.env),
         **_shared_env(),
         "PYTHONPATH": "/kvscope/runtime",

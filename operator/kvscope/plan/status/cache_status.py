@@ -8,7 +8,7 @@ from kvscope.plan.access.credentials import Directory
 from kvscope.plan.access.roster import MAX_CREDENTIALS
 from kvscope.plan.core.verdicts import Blocked, Caution, Verdict, listing, ready, summarise, waiting
 from kvscope.plan.core.world import World
-from kvscope.plan.rollout import images, workload
+from kvscope.plan.rollout import enclosure, images, workload
 from kvscope.plan.serving import Serving
 from kvscope.plan.status import abilities, health
 from kvscope.plan.status.erasure import Holders
@@ -26,6 +26,7 @@ def cache_status(serving: Serving, world: World, directory: Directory) -> CacheN
     current = fleet.history.current
     serials = [bundles.bundle.serial for bundles in serving.issue.bundles.values()]
     holders = Holders([serving], world)
+    grouped = fleet.workers or (current and current.engine.nodes > 1)
     return CacheNamespaceStatus(
         **summarise(
             cache, _verdict(serving, world), now=world.now, cautions=_cautions(serving, world, directory)
@@ -48,7 +49,7 @@ def cache_status(serving: Serving, world: World, directory: Directory) -> CacheN
         ready_replicas=len(fleet.ready_pods),
         enforcing_replicas=sum(map(serving.has_confirmed, fleet.ready_pods)),
         pods=f"{len(fleet.ready_pods)}/{cache.spec.replicas}",
-        selector=f"{names.CACHE_NAMESPACE}={cache.name}",
+        selector=f"{names.CACHE_NAMESPACE}={cache.name}" + (f",!{names.WORKER}" if grouped else ""),
         credentials=serving.issue.roster.count,
         enforced_serial=max(serials, default=None) if serving.confirmed else before.enforced_serial,
         erased_serial=holders.erased_serial(before.erased_serial),
@@ -77,7 +78,8 @@ def _verdict(serving: Serving, world: World) -> Verdict:
     if findings:
         return next((finding for finding in findings if finding.state == "stalled"), findings[0])
     number = serving.version.number if serving.version else 0
-    return ready("Serving", f"version {number} is served by {len(serving.fleet.ready_pods)} pod(s)")
+    unit = "group(s) of pods" if serving.fleet.leaders() else "pod(s)"
+    return ready("Serving", f"version {number} is served by {len(serving.fleet.ready_pods)} {unit}")
 
 
 def _runtime_too_old(serving: Serving, world: World) -> Verdict | None:
@@ -131,6 +133,7 @@ def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[
             yield Caution("GatewayUnavailable", problem.reason, f"spec.gateways[{index}]: {problem.message}")
         yield from gateway.cautions
     yield from _stale_sources(serving, world)
+    yield from enclosure.exposure(world, serving.fleet)
     yield from abilities.engine_cautions(serving.fleet.ready_pods)
     for report in (pod.report for pod in serving.fleet.ready_pods if pod.report):
         if report.guarantee_scale < 1:

@@ -1,6 +1,6 @@
 """Checks of a CacheNamespace's pods and children, each named for what it finds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kvscope.api import names
@@ -52,15 +52,18 @@ def pods_cannot_run(serving: Serving) -> Verdict | None:
     if refusal.get("status") == "True":
         return stalled("PodsRefused", f"pods cannot be created: {refusal.get('message')}")
     # A pod that is stopping is about to give its GPU back.
-    freeing = any(pod.child.terminating for pod in fleet.pods)
-    for pod in fleet.pods:
+    freeing = any(pod.child.terminating for pod in fleet.all_pods)
+    for pod in fleet.all_pods:
         if pod.ready or pod.child.terminating:
             continue
         if not freeing and (trouble := _unschedulable(pod.child)):
             remedy = "add capacity, or set rollout.maxSurge: 0 to stop an old pod first"
             return stalled(trouble.reason, f"{trouble.message} ({remedy})")
         if trouble := _failing_container(pod.child):
-            return trouble
+            # One pod's fault may fail the others too, and any of them may be the one.
+            others = filter(None, (_failing_container(each.child) for each in fleet.workers_of(pod)))
+            messages = dict.fromkeys([trouble.message, *(other.message for other in others)])
+            return stalled(trouble.reason, "; ".join(messages))
     return None
 
 
@@ -74,11 +77,12 @@ def pods_not_ready(serving: Serving) -> Verdict | None:
     if current is None or (current is fleet.deployed and _is_complete(fleet, wanted)):
         return None
     arrived = sum(pod.identity == short(current.version.digest) for pod in fleet.ready_pods)
-    message = f"rolling out version {current.version.number}: {arrived} of {wanted} pods are Ready on it"
+    unit = "groups" if current.engine.nodes > 1 else "pods"
+    message = f"rolling out version {current.version.number}: {arrived} of {wanted} {unit} are Ready on it"
     problems = (
-        f"; pod {p.child.name}: {p.report.problem}" for p in fleet.pods if p.report and p.report.problem
+        f"; pod {p.child.name}: {p.report.problem}" for p in fleet.all_pods if p.report and p.report.problem
     )
-    message += next(problems, "")
+    message += next(problems, "") or next(_missing_workers(fleet), "")
     progress = fleet.deployment.condition("Progressing") if fleet.deployment else {}
     if current is fleet.deployed and progress.get("reason") == "ProgressDeadlineExceeded":
         return stalled("ProgressDeadlineExceeded", f"no progress within rollout.progressDeadline: {message}")
@@ -116,6 +120,17 @@ def mesh_hint(pod: Child) -> str:
 
 def pod_trouble(pod: Child) -> Verdict | None:
     return _unschedulable(pod) or _failing_container(pod)
+
+
+def _missing_workers(fleet: Fleet) -> Iterator[str]:
+    """A StatefulSet tells only in its events that a quota or a webhook refuses its pods."""
+    for leader, record in fleet.leaders():
+        group, found = leader.child.label(names.POD_GROUP), len(fleet.workers_of(leader))
+        if group and leader.child.status.get("podIP") and found < record.engine.nodes - 1:
+            yield (
+                f"; pod {leader.child.name} has {found} of {record.engine.nodes - 1} worker pods; "
+                f"if this lasts, see: kubectl describe statefulset {group}"
+            )
 
 
 def _is_complete(fleet: Fleet, wanted: int) -> bool:

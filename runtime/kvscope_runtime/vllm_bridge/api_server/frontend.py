@@ -129,11 +129,12 @@ class VllmEngine:
         return next((task for task in ("embed", "classify") if task in tasks), tasks[0])
 
     async def _check_adapter(self, folder: Path) -> None:
-        weights, lora = folder / "adapter_model.safetensors", self._config.lora_config
+        own = folder.expanduser()
+        weights, lora = own / "adapter_model.safetensors", self._config.lora_config
         check_pairs(await asyncio.to_thread(tensors.shapes, weights), max_rank=lora.max_lora_rank)
         peaks = await asyncio.to_thread(tensors.peaks, weights)
         dtype = getattr(torch, str(lora.lora_dtype).removeprefix("torch."))
-        check_numbers(peaks, (folder / "adapter_config.json").read_bytes(), largest=torch.finfo(dtype).max)
+        check_numbers(peaks, (own / "adapter_config.json").read_bytes(), largest=torch.finfo(dtype).max)
 
         tokens = len(self._client.tokenizer or ())
         answers = await link.on_workers(self._client, "kvscope_rehearse", str(folder), tokens)
