@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-layouts test-gpu test-floors review-vllm lint generate release pins
+.PHONY: install demo test test-quick test-requests test-speculation test-groups test-layouts test-gpu test-floors review-vllm lint generate release pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -30,6 +30,10 @@ test-requests: install
 # Every speculative method on a live engine; `make test` has only a draft model.
 test-speculation: install
 	KVSCOPE_TEST_SPECULATION=1 $(RUN) pytest tests/engine/gate/test_speculation.py $(ARGS)
+
+# Engines over two pods: verify, a killed and an evicted worker pod, a scale-down and a roll.
+test-groups: install
+	KVSCOPE_TEST_GROUPS=1 $(RUN) pytest tests/e2e/test_groups.py $(ARGS)
 
 # The scheduler's property test over every layout, speculative method and scheduler, on the oldest and newest vLLM.
 test-layouts: install

@@ -161,6 +161,7 @@ class Rig:
         hash_size=None,
         retention=0,
         method=None,
+        stages=1,
     ):
         """`retention` is vLLM's own default, at which it keeps checkpoints only at ends and junctions."""
         config = vllm_config(
@@ -171,6 +172,7 @@ class Rig:
             max_requests=max_requests,
             caching=caching,
         )
+        config.parallel_config.pipeline_parallel_size = stages
         config.lora_config = LoRAConfig() if adapters else None
         config.cache_config.num_gpu_blocks = blocks + 1
         if not NEWER:
@@ -214,7 +216,7 @@ class Rig:
         self._rejected = {}
         """The drafts that the step in flight turns down, of which the scheduler has yet to hear."""
         self._stock = stock
-        self._depth = 2 if asynchronous else 1
+        self._depth = stages + asynchronous
         self._in_flight = deque()
         self._count = 0
 
@@ -254,7 +256,7 @@ class Rig:
             self.finished[request.request_id] = "abort"
 
     def step(self):
-        """As the engine core does: under async scheduling, a step is planned before the last one's output."""
+        """As the engine core does: async scheduling and each further stage add a step that is in flight."""
         if self.scheduler.has_requests():
             plan = self.scheduler.schedule()
             self._in_flight.append((plan, self.execute(plan)))

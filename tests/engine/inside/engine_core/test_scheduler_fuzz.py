@@ -377,6 +377,13 @@ def test_the_same_holds_for_every_layout_and_speculative_method(layout, method, 
     assert fuzz(examples=EXAMPLES // 15, shrink=False, **options) >= {"private hit", "cold"}
 
 
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("layout", LAYOUTS if EVERY_LAYOUT else ["full", "gemma-3"])
+def test_the_same_holds_with_a_step_in_flight_for_each_pipeline_stage(layout, asynchronous):
+    options = {"asynchronous": asynchronous, "stages": 4, **LAYOUTS[layout]}
+    assert fuzz(examples=EXAMPLES // 15, shrink=False, **options) >= {"private hit", "cold"}
+
+
 def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch):
     def overwrite_for_good(self, public, request, *args, **kwargs):
         request.block_hashes[: len(public)] = [node.hashes[0] for node in public]
