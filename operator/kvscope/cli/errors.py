@@ -12,3 +12,7 @@ class CliError(Exception):
     def __init__(self, message: str, *, code: int = TROUBLE) -> None:
         super().__init__(message)
         self.code = code
+
+
+class NoCluster(CliError):
+    """None is configured, or the one that is does not answer."""

@@ -1,5 +1,6 @@
 """Builds the command line. Each command offers `register(app)`, and imports its work lazily."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -59,6 +60,9 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    # Under an ASCII locale, a name or a mark is spelled out, as stderr does already.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Usage lines and shell completion go by this name, also under `python -m`.
     plugin = "kubectl-kvscope"
     build()(prog_name=plugin if Path(sys.argv[0]).stem == plugin else "kvscope")

@@ -1,6 +1,7 @@
-"""`kvscope rotate`, `reconcile` and `approve`."""
+"""`kvscope rotate`, `reconcile`, `approve` and `rollback`."""
 
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -123,6 +124,55 @@ def _confirm(pending: "Pending", *, digest: str | None, yes: bool) -> None:
         typer.confirm("Approve?", abort=True, err=True)
 
 
+def rollback(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME", help="A CacheNamespace.", autocompletion=options.names_of("CacheNamespace")
+        ),
+    ],
+    to: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="A version on record; the one before by default.")
+    ] = None,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Take the pin off, and follow the spec again.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what to commit.")] = False,
+    wait: options.Wait = True,
+    timeout: options.Timeout = "1h",
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+    output: options.Output = Format.text,
+) -> None:
+    """Pin a CacheNamespace to an earlier version, and say what to commit under GitOps."""
+    from kvscope.cli.actions.rollback import choose, outcome, pin
+    from kvscope.cli.cluster.connection import Cluster, run
+    from kvscope.cli.output import abridged, line, show, show_json
+
+    if undo and to:
+        raise CliError("give --to or --undo, not both")
+
+    async def work(cluster: Cluster) -> None:
+        cache, pinning = await choose(cluster, name, to=to, undo=undo)
+        change = (
+            "unpinned" if undo else f"pinned to version {pinning.pinned_version} ({pinning.model_revision})"
+        )
+        confirmed, message = False, abridged(f"{'would be ' if dry_run else ''}{change}")
+        if not dry_run:
+            await pin(cluster, cache, pinning)
+        # Before the wait, which may take long enough for a sync to undo the pin.
+        show(pinning.advice(), err=output is Format.json)
+        if wait and not dry_run:
+            confirmed, message = await outcome(cluster, cache, pinning, timeout=options.duration(timeout))
+        if output is Format.json:
+            show_json(replace(pinning, confirmed=confirmed, message=message))
+        else:
+            show([line(("✓ ", "green") if confirmed else "", f"CacheNamespace {name}: {message}")])
+
+    run(Target(namespace, context, kubeconfig), work)
+
+
 def register(app: typer.Typer) -> None:
-    for command in (approve, reconcile, rotate):
+    for command in (approve, reconcile, rollback, rotate):
         app.command(rich_help_panel=ACT)(command)

@@ -85,7 +85,7 @@ async def reconcile(cluster: Cluster, resource: Resource, *, timeout: float | No
 
     def has_settled(now: Resource) -> bool:
         handled = now.status.last_handled_reconcile
-        return bool(handled) and handled == now.annotation(names.RECONCILE) and not _is_under_way(now)
+        return bool(handled) and handled == now.annotation(names.RECONCILE) and not is_under_way(now)
 
     after = await wait_for(cluster, resource, has_settled, timeout=timeout)
     verdict = verdict_on(after)
@@ -98,7 +98,7 @@ async def reconcile(cluster: Cluster, resource: Resource, *, timeout: float | No
     return done(True, abridged(verdict.message + note))
 
 
-def _is_under_way(resource: Resource) -> bool:
+def is_under_way(resource: Resource) -> bool:
     return verdict_on(resource).reason in _UNDER_WAY
 
 
@@ -130,7 +130,7 @@ async def approve(cluster: Cluster, cache: CacheNamespace, digest: str, *, timeo
             message = f"{cache.name} has changed again, and that is not approved; run kvscope approve again"
             raise CliError(message, code=NO)
         handled = now.status.last_handled_approve == digest and not now.status.pending
-        return handled and not _is_under_way(now) and verdict_on(now).reason != old_trouble
+        return handled and not is_under_way(now) and verdict_on(now).reason != old_trouble
 
     cache = await wait_for(cluster, cache, has_settled, timeout=timeout)
     results: list[Resource] = [cache]
@@ -138,7 +138,7 @@ async def approve(cluster: Cluster, cache: CacheNamespace, digest: str, *, timeo
         left = max(deadline - time.monotonic(), 1)
         results.append(
             await wait_for(
-                cluster, adapter, lambda a: not (_is_held(a, cache) or _is_under_way(a)), timeout=left
+                cluster, adapter, lambda a: not (_is_held(a, cache) or is_under_way(a)), timeout=left
             )
         )
     for verdict in map(verdict_on, results):

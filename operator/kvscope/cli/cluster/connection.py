@@ -18,7 +18,7 @@ from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
 from kvscope.cli.cluster.kubeconfig import log_in
 from kvscope.cli.cluster.target import Target
-from kvscope.cli.errors import CliError
+from kvscope.cli.errors import CliError, NoCluster
 from kvscope.controllers import gather
 from kvscope.controllers.kube import ApiError, Kube
 from kvscope.plan.core.verdicts import listing
@@ -113,7 +113,7 @@ def run(target: Target, work: Callable[[Cluster], Awaitable[T]]) -> T:
         try:
             return await work(cluster)
         except ApiError as error:
-            raise CliError(_explained(error, cluster.server)) from None
+            raise (CliError if error.status else NoCluster)(_explained(error, cluster.server)) from None
         finally:
             await cluster.kube.close()
 

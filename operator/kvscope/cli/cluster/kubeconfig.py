@@ -10,7 +10,7 @@ from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
 
 from kvscope.cli.cluster.target import Target
-from kvscope.cli.errors import CliError
+from kvscope.cli.errors import CliError, NoCluster
 from kvscope.plan.core.verdicts import listing
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -30,7 +30,7 @@ async def log_in(target: Target) -> ClusterLogin:
     files = [path for part in listed.split(os.pathsep) if part and (path := Path(part).expanduser()).exists()]
     in_pod = os.environ.get("KUBERNETES_SERVICE_HOST") and not (target.kubeconfig or target.context)
     if not files and not in_pod:
-        raise CliError(f"there is no kubeconfig at {listed}; set KUBECONFIG or give --kubeconfig")
+        raise NoCluster(f"there is no kubeconfig at {listed}; set KUBECONFIG or give --kubeconfig")
     try:
         return await _from_files(files, target.context) if files else _from_pod()
     except (config.ConfigException, OSError) as error:
@@ -53,7 +53,8 @@ async def _from_files(files: list[Path], context: str | None) -> ClusterLogin:
     known = sorted({entry["name"] for _, found in documents for entry in found.get("contexts") or ()})
     if context not in known:
         cause = f"has no context {context}" if context else "names no current context"
-        raise CliError(f"the kubeconfig {cause}; give --context, one of: {listing(known, most=10) or 'none'}")
+        error = CliError if context else NoCluster
+        raise error(f"the kubeconfig {cause}; give --context, one of: {listing(known, most=10) or 'none'}")
     paths, configuration = os.pathsep.join(str(file) for file, _ in documents), Configuration()
     loader = await config.load_kube_config(
         paths, context=context, client_configuration=configuration, persist_config=False

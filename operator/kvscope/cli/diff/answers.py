@@ -8,24 +8,32 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvscope.api.source import Pin
-from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff.overlay import Worlds
 from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
+from kvscope.controllers.kube import Kube
 from kvscope.controllers.resolvers import Resolvers
 from kvscope.controllers.settings import Settings
 from kvscope.plan.core.fleet import Fleet
-from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup, Lookup, artifact_of
+from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup, Lookup, artifact_of, source_digest
 from kvscope.plan.core.stored import RollRecord
 from kvscope.plan.core.verdicts import stalled, waiting
 from kvscope.plan.core.world import Defaults, World
 from kvscope.sources.checks import LEFT_OUT
 from kvscope.sources.protocol import SourceError, SourceRequest
 from kvscope.sources.resolve import needs_job
+from kvscope_runtime.contract.artifacts import Artifact
+from kvscope_runtime.contract.encoding import digest_of
+from kvscope_runtime.contract.files import File
 
 NOT_KNOWN = waiting("NotKnown", "its content could not be known here")
 UNKNOWN_IMAGE = "unknown@sha256:" + "0" * 64
 
 _ANY_KEYS = {"keys": [], "issuer": "cluster"}
+_USUAL_FILES = {
+    "model": ("config.json", "model.safetensors", "tokenizer.json"),
+    "tokenizer": ("tokenizer.json",),
+    "adapter": ("adapter_config.json", "adapter_model.safetensors"),
+}
 
 
 def records_of(world: World) -> Iterator[RollRecord]:
@@ -44,12 +52,25 @@ def defaults_in_use(world: World) -> Defaults:
     )
 
 
+async def made_up(lookup: Lookup) -> Answer:
+    """For a namespace that is only imagined: each source and tag stands for content of its own."""
+    if isinstance(lookup, ImageLookup):
+        return Answer(f"{lookup.reference}@{digest_of(lookup.reference)}")
+    if not isinstance(lookup, ContentLookup):
+        return Answer(_ANY_KEYS)
+    source, sha256 = lookup.source, source_digest(lookup.source).removeprefix("sha256:")
+    files = tuple(File(path=path, size=1, sha256=sha256) for path in _USUAL_FILES[lookup.role])
+    where = {"uri": source.uri, "sub_path": source.sub_path, "endpoint": source.endpoint}
+    return Answer(Artifact.model_validate({**where, "revision": source.uri, "files": files}))
+
+
 class Answers:
-    def __init__(self, cluster: Cluster, worlds: Worlds, *, offline: bool, timeout: float) -> None:
+    """Without `kube`, no source is contacted."""
+
+    def __init__(self, kube: Kube | None, worlds: Worlds, *, timeout: float) -> None:
         self._worlds = worlds
-        self._offline = offline
         self._timeout = timeout
-        self._resolvers = Resolvers(cluster.kube, Settings(runtime_image=UNKNOWN_IMAGE))
+        self._resolvers = kube and Resolvers(kube, Settings(runtime_image=UNKNOWN_IMAGE))
         self._images = {r.engine.image: r.engine_image for r in reversed(list(records_of(worlds.before)))}
 
     async def recall(self, lookup: Lookup) -> Answer:
@@ -89,6 +110,8 @@ class Answers:
         return owner is not None and owner.spec.suspend
 
     async def _resolve(self, lookup: Lookup) -> Any:
+        if self._resolvers is None:
+            raise SourceError(NOT_KNOWN.reason, "--offline was given")
         if obstacle := self._obstacle(lookup):
             raise SourceError(NOT_KNOWN.reason, obstacle)
         try:
@@ -98,8 +121,6 @@ class Answers:
             raise SourceError(NOT_KNOWN.reason, "it took longer than --timeout") from None
 
     def _obstacle(self, lookup: Lookup) -> str | None:
-        if self._offline:
-            return "--offline was given"
         if not isinstance(lookup, ContentLookup):
             return None
         source, live = lookup.source, self._worlds.before

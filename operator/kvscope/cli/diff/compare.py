@@ -7,11 +7,13 @@ from dataclasses import replace
 from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff import scopes
 from kvscope.cli.diff.answers import UNKNOWN_IMAGE, Answers, defaults_in_use
+from kvscope.cli.diff.baselines import Earlier, Live
 from kvscope.cli.diff.forecast import Prediction, forecast
-from kvscope.cli.diff.overlay import overlay
-from kvscope.cli.diff.report import CacheDiff, Cold, NamespaceDiff, NewSharing, RollDiff, Unknown
+from kvscope.cli.diff.overlay import Baseline, overlay
+from kvscope.cli.diff.report import NEW_CONTENT, CacheDiff, Cold, NamespaceDiff, NewSharing, RollDiff, Unknown
 from kvscope.cli.errors import CliError
 from kvscope.cli.files.validation import Declared
+from kvscope.controllers.kube import Kube
 from kvscope.plan.access.credentials import Proofs
 from kvscope.plan.content.prefixes import read_prefixes
 from kvscope.plan.core.verdicts import listing
@@ -21,35 +23,64 @@ from kvscope_runtime.contract.bundle import Adapter, Bundle
 from kvscope_runtime.contract.encoding import short
 
 
-async def diff(
+async def with_cluster(
     cluster: Cluster, objects: Sequence[Declared], *, prune: bool, offline: bool, timeout: float
 ) -> list[NamespaceDiff]:
     cluster.kube.may_write = lambda: False
-    by_namespace = defaultdict(list)
-    for declared in objects:
-        by_namespace[declared.namespace or cluster.namespace].append(declared)
+    kube = None if offline else cluster.kube
     return [
-        await _namespace(replace(cluster, namespace=name), own, prune=prune, offline=offline, timeout=timeout)
-        for name, own in sorted(by_namespace.items())
+        await _namespace(Live(replace(cluster, namespace=name)), own, prune=prune, kube=kube, timeout=timeout)
+        for name, own in _by_namespace(objects, cluster.namespace).items()
     ]
 
 
+async def with_files(
+    earlier: Sequence[Declared], objects: Sequence[Declared], *, namespace: str, prune: bool
+) -> list[NamespaceDiff]:
+    old, new = _by_namespace(earlier, namespace), _by_namespace(objects, namespace)
+    diffs = []
+    for name in sorted(new.keys() | (old.keys() if prune else set())):
+        diff = await _namespace(Earlier(name, old.get(name, ())), new.get(name, ()), prune=prune)
+        # Files hold no history and no content: no version's number, what a pin returns to, or a digest.
+        if unchecked := [problem for problem in diff.problems if "spec.baseDigest;" in problem]:
+            diff.problems = [problem for problem in diff.problems if problem not in unchecked]
+            diff.unknown.append(Unknown("an Adapter's baseDigest cannot be checked here", ("problem",)))
+        diff.problems = [problem for problem in diff.problems if "spec.rollout.pinnedVersion:" not in problem]
+        for cache in diff.cache_namespaces:
+            cache.roll = cache.roll and replace(cache.roll, version=None)
+            if len(set(cache.pinned_version)) > 1:
+                message = f"the pin of {cache.name} changes, and only the cluster knows what that would roll"
+                diff.unknown.append(Unknown(message, NEW_CONTENT))
+        diffs.append(diff)
+    return diffs
+
+
+def _by_namespace(objects: Sequence[Declared], default: str) -> dict[str, list[Declared]]:
+    grouped = defaultdict(list)
+    for declared in objects:
+        grouped[declared.namespace or default].append(declared)
+    if len({(each.kind, each.name) for each in grouped.get(default, ())}) < len(grouped.get(default, ())):
+        raise CliError(f"an object is given both with and without the namespace {default}; keep one")
+    return dict(sorted(grouped.items()))
+
+
 async def _namespace(
-    cluster: Cluster, objects: Sequence[Declared], *, prune: bool, offline: bool, timeout: float
+    baseline: Baseline,
+    objects: Sequence[Declared],
+    *,
+    prune: bool,
+    kube: Kube | None = None,
+    timeout: float = 0,
 ) -> NamespaceDiff:
-    if len({(each.kind, each.name) for each in objects}) < len(objects):
-        raise CliError(
-            f"an object is given both with and without the namespace {cluster.namespace}; keep one"
-        )
-    worlds = await overlay(cluster, objects, prune=prune)
+    worlds = await overlay(baseline, objects, prune=prune)
     worlds.before.defaults = worlds.after.defaults = defaults_in_use(worlds.before)
-    answers = Answers(cluster, worlds, offline=offline, timeout=timeout)
+    answers = Answers(kube, worlds, timeout=timeout)
     before = await forecast(worlds.before, answers.recall)
     after = await forecast(worlds.after, answers.find)
     known = set(before.problems())
     names = sorted(worlds.before.caches.keys() | worlds.after.caches.keys())
     return NamespaceDiff(
-        name=cluster.namespace,
+        name=worlds.before.namespace,
         changes=worlds.changes,
         cache_namespaces=[_cache(name, before, after, worlds.unknown) for name in names],
         credentials=list(_credentials(before.first.directory.tenants, after.first.directory.tenants)),
@@ -66,6 +97,10 @@ def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unkno
         name=name,
         action="update" if old and new else "create" if new else "delete",
         replicas=(old.cache.spec.replicas if old else 0, new.cache.spec.replicas if new else 0),
+        pinned_version=(
+            old and old.cache.spec.rollout.pinned_version,
+            new and new.cache.spec.rollout.pinned_version,
+        ),
         admitted=sorted(set(will) - set(was)),
         refused=sorted(set(was) - set(will)),
     )

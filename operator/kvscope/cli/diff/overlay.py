@@ -1,20 +1,18 @@
 """Reads a namespace, and makes a second world in which the files are applied."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from kvscope.api import names
 from kvscope.api.common import Resource
 from kvscope.api.kinds import KINDS
 from kvscope.api.selector import LABELS_EMPTIED, has_empty_labels
-from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff.merging import applied, differences
 from kvscope.cli.diff.report import NEW_CONTENT, Change, Unknown
 from kvscope.cli.errors import CliError
 from kvscope.cli.files.validation import Declared, is_watched, references
 from kvscope.controllers import gather
-from kvscope.controllers.kube import ApiError, path_of
 from kvscope.plan.core.verdicts import listing, timestamp
 from kvscope.plan.core.world import Manifest, Unreadable, World
 
@@ -32,30 +30,41 @@ class Worlds:
     unknown: list[Unknown] = field(default_factory=list)
 
 
-async def overlay(cluster: Cluster, objects: Sequence[Declared], *, prune: bool) -> Worlds:
-    before, may_read_secrets = await _read(cluster)
-    if before.unreadable:
-        broken = before.unreadable[0]
-        raise CliError(f"cannot read {broken.resource.name} ({broken.error}); use the operator's release")
+class Baseline(Protocol):
+    @property
+    def is_whole(self) -> bool:
+        """What it lacks does not exist."""
+
+    async def read(self) -> tuple[World, bool]:
+        """And whether Secrets may be read."""
+
+    async def list(self, kind: str, selector: str = "") -> dict[str, Manifest]:
+        """By name, with the record of who set each field."""
+
+    async def get(self, kind: str, name: str) -> Manifest | None: ...
+
+
+async def overlay(baseline: Baseline, objects: Sequence[Declared], *, prune: bool) -> Worlds:
+    before, may_read_secrets = await baseline.read()
     worlds = Worlds(before, _copy_of(before))
     for kind in KINDS:
         declared = [each for each in objects if each.kind == kind]
-        live = await _with_managed_fields(cluster, kind) if declared else {}
+        live = await baseline.list(kind) if declared else {}
         for each in declared:
             _apply_resource(worlds, each, live.get(each.name))
-        for name in sorted(_of_kind(before, kind).keys() - {each.name for each in declared}):
+        for name in sorted(of_kind(before, kind).keys() - {each.name for each in declared}):
             if prune:
-                del _of_kind(worlds.after, kind)[name]
+                del of_kind(worlds.after, kind)[name]
                 worlds.changes.append(Change("delete", kind, name))
             else:
                 worlds.not_in_files.append(f"{kind} {name}")
     for kind, selector in (gather.SECRETS, gather.CONFIG_MAPS):
         declared = [each for each in objects if each.kind == kind]
         readable = declared and (may_read_secrets or kind != "Secret")
-        watched = await _with_managed_fields(cluster, kind, selector) if readable else None
+        watched = await baseline.list(kind, selector) if readable else None
         for each in declared:
-            await _apply_data(cluster, worlds, each, watched)
-    _stand_in_for_secrets(worlds, every=not may_read_secrets)
+            await _apply_data(baseline, worlds, each, watched)
+    _hide_unseen(worlds, may_read_secrets=may_read_secrets, is_whole=baseline.is_whole)
     return worlds
 
 
@@ -65,32 +74,15 @@ def _copy_of(world: World) -> World:
     return replace(world, **copies, asked={})
 
 
-def _of_kind(world: World, kind: str) -> dict[str, Any]:
+def of_kind(world: World, kind: str) -> dict[str, Any]:
     maps = (world.models, world.adapters, world.tenants, world.policies, world.caches)
-    of_kind: dict[str, Any] = dict(zip(KINDS, maps, strict=True))[kind]  # type: ignore[assignment]
-    return of_kind
-
-
-async def _read(cluster: Cluster) -> tuple[World, bool]:
-    world = await cluster.world("Pod", "ControllerRevision", "Deployment", collections=[gather.CONFIG_MAPS])
-    try:
-        found = await cluster.list("Secret", selector=gather.SECRETS.selector)
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return world, False
-    world.secrets = {item["metadata"]["name"]: gather.decode_entries(item) for item in found}
-    return world, True
-
-
-async def _with_managed_fields(cluster: Cluster, kind: str, selector: str = "") -> dict[str, Manifest]:
-    page = await cluster.kube.json("GET", path_of(kind, cluster.namespace), query={"labelSelector": selector})
-    return {item["metadata"]["name"]: item for item in page["items"]}
+    found: dict[str, Any] = dict(zip(KINDS, maps, strict=True))[kind]  # type: ignore[assignment]
+    return found
 
 
 def _apply_resource(worlds: Worlds, declared: Declared, live: Manifest | None) -> None:
     kind, name = declared.kind, declared.name
-    old = _of_kind(worlds.before, kind).get(name)
+    old = of_kind(worlds.before, kind).get(name)
     if old is None or live is None:
         born = {"uid": f"new/{kind}/{name}", "creationTimestamp": timestamp(worlds.before.now)}
         live = {"metadata": {"name": name, "namespace": worlds.before.namespace, **born}}
@@ -99,7 +91,7 @@ def _apply_resource(worlds: Worlds, declared: Declared, live: Manifest | None) -
     new = gather.decode_resource(applied(declared.manifest, live))
     if isinstance(new, Unreadable):
         raise CliError(f"{kind} {name} would be invalid once merged with the live object: {new.error}")
-    _of_kind(worlds.after, kind)[name] = new
+    of_kind(worlds.after, kind)[name] = new
     if old is None:
         worlds.changes.append(Change("create", kind, name))
     elif fields := list(differences(_meaning(old), _meaning(new))):
@@ -117,7 +109,7 @@ def _meaning(resource: Resource) -> Manifest:
 
 
 async def _apply_data(
-    cluster: Cluster, worlds: Worlds, declared: Declared, watched: dict[str, Manifest] | None
+    baseline: Baseline, worlds: Worlds, declared: Declared, watched: dict[str, Manifest] | None
 ) -> None:
     """`watched` holds the live ones that have the label, and is None if they may not be read."""
     kind, name = declared.kind, declared.name
@@ -133,7 +125,7 @@ async def _apply_data(
     elif watched is None:
         worlds.hidden.add(name)
     else:
-        live = watched.get(name) or await cluster.kube.get(kind, cluster.namespace, name)
+        live = watched.get(name) or await baseline.get(kind, name)
         merged = applied(declared.manifest, live) if live else declared.manifest
         new = gather.decode_entries(merged)
         if not is_watched(merged):
@@ -153,26 +145,39 @@ def _entries(world: World, kind: str) -> Entries:
     return entries
 
 
-def _stand_in_for_secrets(worlds: Worlds, *, every: bool) -> None:
-    """A Secret that cannot be seen is taken to be in order, or its absence would hide every other effect."""
+def _hide_unseen(worlds: Worlds, *, may_read_secrets: bool, is_whole: bool) -> None:
     in_files = set(worlds.hidden)
-    used = [_secrets_used(world) for world in (worlds.before, worlds.after)]
-    if every:
-        worlds.hidden |= used[0] | used[1]
+    used = [secrets_used(world) for world in (worlds.before, worlds.after)]
+    if not (may_read_secrets and is_whole):
+        absent = (used[0] | used[1]) - worlds.before.secrets.keys() - worlds.after.secrets.keys()
+        worlds.hidden |= absent
+        unseen = sorted((set() if may_read_secrets else in_files) | (used[0] ^ used[1]) & absent)
+        cause = "the files lack some Secrets" if may_read_secrets else "you may not list Secrets"
+        if unseen:
+            worlds.unknown.append(Unknown(f"{cause}, so what would change in {listing(unseen)} is not known"))
     for world in (worlds.before, worlds.after):
-        holders = [
-            *(t.spec for t in world.tenants.values()),
-            *(g for c in world.caches.values() for g in c.spec.gateways),
-        ]
-        keys = {entry.secret_ref.name for holder in holders for entry in holder.api_keys}
-        for name in worlds.hidden:
-            stand_in = {} if name in keys else dict.fromkeys(("ca.crt", "tls.crt", "tls.key"), b"")
-            _entries(world, "Secret")[name] = stand_in
-    if every and (unseen := sorted(in_files | (used[0] ^ used[1]))):
-        message = f"you may not list Secrets, so what would change in {listing(unseen)} is not known"
-        worlds.unknown.append(Unknown(message))
+        stand_in_for_secrets(world, worlds.hidden)
+    if not is_whole and (maps := sorted(_used(worlds.after, "ConfigMap") - worlds.after.config_maps.keys())):
+        message = f"the files lack the ConfigMap {listing(maps)}, so what depends on it is not known"
+        worlds.unknown.append(Unknown(message, (*NEW_CONTENT, "sharing")))
 
 
-def _secrets_used(world: World) -> set[str]:
+def stand_in_for_secrets(world: World, unseen: Collection[str]) -> None:
+    """A Secret that cannot be seen is taken to be in order, or its absence would hide every other effect."""
+    holders = [
+        *(t.spec for t in world.tenants.values()),
+        *(g for c in world.caches.values() for g in c.spec.gateways),
+    ]
+    keys = {entry.secret_ref.name for holder in holders for entry in holder.api_keys}
+    for name in unseen:
+        stand_in = {} if name in keys else dict.fromkeys(("ca.crt", "tls.crt", "tls.key"), b"")
+        _entries(world, "Secret")[name] = stand_in
+
+
+def secrets_used(world: World) -> set[str]:
+    return _used(world, "Secret")
+
+
+def _used(world: World, wanted: str) -> set[str]:
     specs = (resource.dump()["spec"] for resource in world.resources())
-    return {name for spec in specs for kind, name in references(spec) if kind == "Secret"}
+    return {name for spec in specs for kind, name in references(spec) if kind == wanted}

@@ -15,7 +15,8 @@ class Change:
 
 @dataclass(frozen=True)
 class RollDiff:
-    version: int
+    version: int | None
+    """None without a cluster."""
     new_version: bool
     cause: str
     pods_restarted: int
@@ -57,6 +58,8 @@ class CacheDiff:
     name: str
     action: Literal["create", "update", "delete"]
     replicas: tuple[int, int]
+    pinned_version: tuple[int | None, int | None]
+    """Before and after, as `replicas`."""
     roll: RollDiff | None = None
     cold: list[Cold] = field(default_factory=list)
     new_sharing: list[NewSharing] = field(default_factory=list)

@@ -13,8 +13,7 @@ _NAMES = 12
 def draw(diff: NamespaceDiff) -> list[Part]:
     changed = f"{count(len(diff.changes), 'object')} would change" if diff.changes else "no changes"
     blocks = [[line(("Namespace " + diff.name, "bold"), f": {changed}"), *map(_change, diff.changes)]]
-    if diff.changes:
-        blocks += [_cache(cache) for cache in diff.cache_namespaces]
+    blocks += [_cache(cache) for cache in diff.cache_namespaces if diff.changes or any(cache.pinned_version)]
     blocks += [
         section(("Credentials", "bold"), diff.credentials),
         section(("The operator would report", "bold red"), diff.problems),
@@ -45,6 +44,8 @@ def _effects(cache: CacheDiff) -> Iterator[tuple[str, str, str]]:
         yield "Shares", "bold red", _sharing(sharing)
     if cache.roll and cache.action == "update":
         yield "Rolls", "bold yellow", _roll(cache.roll)
+    if any(cache.pinned_version) and cache.action != "delete":
+        yield "Pinned", "bold yellow", _pin(*cache.pinned_version)
     if was != will:
         yield "Pods", "yellow", f"{was} → {will}"
     for cold in cache.cold:
@@ -57,8 +58,16 @@ def _effects(cache: CacheDiff) -> Iterator[tuple[str, str, str]]:
     yield from (("Also", "", text) for text in cache.other)
 
 
+def _pin(was: int | None, will: int | None) -> str:
+    if will is None:
+        return f"no longer to version {was}, so the Model and engine are followed again"
+    return f"{'still ' if was == will else ''}to version {will}, so the Model and engine are not followed"
+
+
 def _roll(roll: RollDiff) -> str:
     what = f"to version {roll.version}" if roll.new_version else f"within version {roll.version}"
+    if roll.version is None:
+        what = "to a new version" if roll.new_version else "within its version"
     approval = " once approved" if roll.needs_approval else ""
     return f"{what}, restarting {count(roll.pods_restarted, 'pod')}{approval}: {roll.cause}"
 

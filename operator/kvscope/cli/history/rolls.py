@@ -32,6 +32,7 @@ class HistoryView:
     rolls: list[RollView]
     """The oldest first."""
     pending: dict[str, Any] | None
+    pinned_version: int | None
 
 
 def history_of(cache: CacheNamespace, world: World) -> HistoryView:
@@ -55,7 +56,8 @@ def history_of(cache: CacheNamespace, world: World) -> HistoryView:
             inputs=version.identity,
         )
         rolls.append(roll)
-    return HistoryView(cache.name, rolls, cache.status.pending.dump() if cache.status.pending else None)
+    pending = cache.status.pending.dump() if cache.status.pending else None
+    return HistoryView(cache.name, rolls, pending, cache.spec.rollout.pinned_version)
 
 
 def draw(history: HistoryView) -> list[Part]:
@@ -72,8 +74,9 @@ def draw(history: HistoryView) -> list[Part]:
     ]
     header = ("VERSION", "AGE", "PODS", "MODEL", "IDENTITY", "WHY")
     waiting = history.pending["changes"] if history.pending else ()
+    pin = f"  pinned to version {history.pinned_version}" if history.pinned_version else ""
     return [
-        line("CacheNamespace ", (history.name, "bold")),
+        line("CacheNamespace ", (history.name, "bold"), (pin, "yellow")),
         *(table(header, rows) if rows else ["No version yet; kvscope status says what it waits for."]),
         *(line(("Waits for approval: ", "yellow"), abridged(change)) for change in waiting),
     ]

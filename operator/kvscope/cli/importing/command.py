@@ -1,5 +1,6 @@
 """`kvscope import`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -49,7 +50,9 @@ def import_(
         raise CliError("--env takes NAME=VALUE")
     values = {key: value for key, _, value in (pair.partition("=") for pair in env or ())}
     try:
-        servers = inputs.servers(words or (), paths or (), values)
+        # Whatever the locale, since that decides how Python reads its arguments.
+        words = [os.fsencode(word).decode(errors="replace") for word in words or ()]
+        servers = inputs.servers(words, paths or (), values)
     except RecursionError:
         raise CliError("the scripts or variables nest without end; give the command itself") from None
     results = resources.imported(servers, name=name, namespace=namespace, accelerator=accelerator)

@@ -10,6 +10,7 @@ from kvscope.api import names
 from kvscope.api.common import Resource
 from kvscope.api.tenant import Tenant
 from kvscope.cli.cluster.connection import Cluster, checked_name
+from kvscope.cli.cluster.owners import owner_of
 from kvscope.cli.cluster.standing import verdict_on, wait_for
 from kvscope.cli.errors import NO, CliError
 from kvscope.cli.files.validation import is_watched, references
@@ -17,15 +18,6 @@ from kvscope.controllers.gather import decode_resource
 from kvscope.controllers.kube import ApiError
 from kvscope.plan.core.verdicts import listing
 from kvscope.plan.core.world import Manifest
-
-_MARKS = {
-    "argocd.argoproj.io/tracking-id": "Argo CD",
-    "argocd.argoproj.io/instance": "Argo CD",
-    "kustomize.toolkit.fluxcd.io/name": "Flux",
-    "helm.toolkit.fluxcd.io/name": "Flux",
-    "meta.helm.sh/release-name": "Helm",
-}
-_MANAGERS = {"argocd-controller": "Argo CD", "argocd-application-controller": "Argo CD"}
 
 
 @dataclass(frozen=True)
@@ -64,16 +56,6 @@ class StoredKey:
     replaced: bool
     attached: bool
     """The Tenant's spec was extended to name the Secret."""
-
-
-def owner_of(manifest: Manifest) -> str | None:
-    """The tool that would undo a change by hand."""
-    metadata = manifest["metadata"]
-    marks = {**metadata.get("labels", {}), **metadata.get("annotations", {})}
-    owners = [tool for mark, tool in _MARKS.items() if mark in marks]
-    owners += [_MANAGERS.get(entry.get("manager"), "") for entry in metadata.get("managedFields", ())]
-    owners += [f"{r['kind']} {r['name']}" for r in metadata.get("ownerReferences", ()) if r.get("controller")]
-    return next(filter(None, owners), None)
 
 
 async def store(

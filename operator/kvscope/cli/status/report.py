@@ -63,6 +63,7 @@ class CacheView:
     name: str
     state: State
     version: int | None
+    pinned_version: int | None
     identity: str | None
     model_revision: str | None
     pending: dict[str, Any] | None
@@ -139,6 +140,7 @@ def _cache(cache: CacheNamespace, world: World) -> CacheView:
         name=cache.name,
         state=verdict_on(cache).state,
         version=status.version,
+        pinned_version=cache.spec.rollout.pinned_version,
         identity=status.identity,
         model_revision=status.model_revision,
         pending=status.pending.dump() if status.pending else None,

@@ -72,7 +72,15 @@ def _tree(cache: CacheView, *, namespaces: bool) -> Branch:
         model.children.insert(0, Branch(line(_source(cache.draft), ("  drafts for it", "dim"))))
     policies = [_policy(policy) for policy in cache.policies]
     nobody = Branch(line(MARKS["warning"], "No SharingPolicy names it, so every caller is refused"))
-    return Branch(label, [model, *(policies or [nobody]), *_versions(cache)])
+    return Branch(label, [model, *(policies or [nobody]), *_pin(cache), *_versions(cache)])
+
+
+def _pin(cache: CacheView) -> list[Branch]:
+    if cache.pinned_version is None:
+        return []
+    undo = f"kvscope rollback {cache.name} --undo -n {cache.namespace}"
+    title = (f"Pinned to version {cache.pinned_version}", "bold")
+    return [Branch(line(MARKS["warning"], title, f"  the Model and engine are not followed until: {undo}"))]
 
 
 def _source(source: SourceView) -> Text:

@@ -1,7 +1,11 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
+from kvscope.cli.files import documents
 from kvscope.sandbox.resources import resource
 from kvscope_runtime.contract import engine_releases
 from tests.support.cli import kvscope
@@ -48,6 +52,64 @@ def problems(text):
 )
 def test_files_as_people_save_them(saved):
     assert validate(saved)["objects"] == OBJECTS
+
+
+def tenant_with(note):
+    return resource("Tenant", "acme") | {"metadata": {"name": "acme", "annotations": {"note": note}}}
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_is_read_as_json(escaped, encoding):
+    given = tenant_with('\N{ROCKET} \x7f \x85 \u2028 \ufffe " \\ ]}') | {
+        "k" * 2000: [1e3, -2, None, True, "<<"]
+    }
+    text = json.dumps(given, ensure_ascii=escaped, indent=1, separators=(",", "\r\n:"))
+    assert [each.content for each in documents.parse("x", (text * 2).encode(encoding))] == [given, given]
+
+
+def test_half_an_emoji_is_replaced_and_a_mistake_after_one_has_its_line(tmp_path):
+    (found,) = documents.parse("x", json.dumps(tenant_with("\ud83d")).encode())
+    assert found.content == tenant_with("\N{REPLACEMENT CHARACTER}")
+    (problem,) = documents.parse("x.json", b'{"a": "\\ud83d\\ude80",\n"b": 1\n"c": 2}')
+    assert (problem.line, "Expecting ','" in problem.message) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        '!!int ""',
+        "!!int x",
+        '!!float ""',
+        '!!bool ""',
+        "!!timestamp x",
+        "!!binary é",
+        "!!map x",
+        "0x_",
+        "9" * 5000,
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_value_that_does_not_fit_its_type_is_named_by_its_line(value):
+    assert [line for line, *_ in problems(f"{FILE}  priority: {value}\n")] == [14]
+
+
+def test_no_mapping_is_searched_anew_for_each_problem(monkeypatch):
+    children, walked = documents._children, []
+    monkeypatch.setattr(documents, "_children", lambda node: walked.append(len(node.value)) or children(node))
+    found = problems(FILE + "".join(f"  k{n}: 1\n" for n in range(500)))
+    assert [line for line, *_ in found] == list(range(14, 514))
+    assert sum(walked) < 20 * 500
+
+
+def test_an_ascii_locale(tmp_path):
+    (tmp_path / "é.yaml").write_text(FILE.replace("name: acme", "name: café"), encoding="utf-8")
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        [sys.executable, "-m", "kvscope", "validate", "-f", tmp_path], capture_output=True, env=env
+    )
+    assert (done.returncode, done.stderr) == (1, b"")
+    assert rb".yaml:4: Tenant caf\xe9: metadata.name" in done.stdout
 
 
 def test_a_list_in_json_with_tabs_names_the_items_line():
