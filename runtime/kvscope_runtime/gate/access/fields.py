@@ -23,6 +23,11 @@ REFUSED = {
     "background": "the Responses store is off",
     "data": "it reaches an engine plugin unchecked",
 }
+IGNORED_BY_VLLM = {
+    "conversation": "vLLM keeps no conversations, and would answer without the earlier turns; "
+    "send them in `input`",
+}
+"""Refused on the routes that name them, since the answer would be wrong with nothing to show for it."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -97,14 +102,14 @@ def screen(body: dict[str, Any], *, allowed: Set[str], unknown: Set[str]) -> dic
 
     A field that vLLM does not declare is dropped, as vLLM would ignore it. So is a refused one that asks for
     nothing (null, false, 0 or empty), which client libraries send by default. `unknown` fields are those that
-    this vLLM declares and nobody has decided.
+    this vLLM declares and nobody has decided, or that it would ignore to the caller's harm.
     """
     others = body.keys() - allowed - SCOPED
     if not others:
         return body
     for name in sorted(others & (REFUSED.keys() | unknown)):
         if body[name]:
-            reason = REFUSED.get(name, "it is not known to keep tenants apart")
+            reason = (REFUSED | IGNORED_BY_VLLM).get(name, "it is not known to keep tenants apart")
             message = f"kvscope refuses the field `{name}`: {reason}. Leave it out."
             raise Refusal(400, "field_refused", message, param=name)
     return {name: value for name, value in body.items() if name not in others}

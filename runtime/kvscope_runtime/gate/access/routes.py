@@ -20,6 +20,8 @@ class Route:
     """Those that pass unchanged. `fields.SCOPED` and `fields.REFUSED` hold for every route."""
     batched: tuple[str, ...] = ()
     """The fields that may list several prompts."""
+    refused: frozenset[str] = frozenset()
+    """Of `fields.IGNORED_BY_VLLM`."""
 
 
 _POOLING = Route("POST", fields.POOLING, ("input",))
@@ -34,7 +36,7 @@ ALLOWED = {
     "/v1/chat/completions": Route("POST", fields.CHAT),
     "/v1/chat/completions/batch": Route("POST", fields.CHAT_BATCH, ("messages",)),
     "/v1/completions": Route("POST", fields.COMPLETION, ("prompt",)),
-    "/v1/responses": Route("POST", fields.RESPONSES),
+    "/v1/responses": Route("POST", fields.RESPONSES, refused=frozenset({"conversation"})),
     "/v1/messages": Route("POST", fields.MESSAGES),
     "/v1/messages/count_tokens": Route("POST", fields.MESSAGES),
     "/tokenize": Route("POST", fields.TOKENIZE),

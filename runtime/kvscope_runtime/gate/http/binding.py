@@ -51,7 +51,8 @@ class Binder:
     def parse(self, path: str, raw: bytes, context: int, *, session: str = "") -> Parsed:
         """All that needs no policy, and so may run on any thread."""
         sent, route = body.parse(raw), routes.ALLOWED[path]
-        request = fields.screen(sent, allowed=route.fields, unknown=self._undecided.get(path, frozenset()))
+        unknown = route.refused.union(self._undecided.get(path, ()))
+        request = fields.screen(sent, allowed=route.fields, unknown=unknown)
         prompts, choices = sizes.check(request, batched=route.batched, size=len(raw), context=context)
         conversation = conversation_of(path, sent, header=session) if self._ranks else ""
         if (rewritten := self._rewrites.request(path, request)) is not request:

@@ -78,3 +78,12 @@ async def test_a_route_that_vllm_lacks_is_refused_for_that_reason(bench, path):
     assert code(response) == (404, "route_unknown")
     assert "No release of vLLM" in response.json()["error"]["message"]
     assert routes.reason_refused(path) is None  # So a release that adds it has an undecided route.
+
+
+@pytest.mark.parametrize("conversation", ["conv_1", {"id": "conv_1"}])
+async def test_a_conversation_that_vllm_would_forget_is_refused(bench, conversation):
+    refused = await bench.post("a", "/v1/responses", input="and then?", conversation=conversation)
+    assert (code(refused), refused.json()["error"]["param"]) == ((400, "field_refused"), "conversation")
+    assert "send them in `input`" in refused.text
+    assert (await bench.post("a", "/v1/responses", input="hello", conversation=None)).status_code == 200
+    assert (await bench.post("a", "/v1/chat/completions", conversation=conversation)).status_code == 200
