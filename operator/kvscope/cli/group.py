@@ -12,7 +12,10 @@ LOOK = "Look"
 CHECK = "Check files"
 ACT = "Act"
 """The headings in `--help`."""
-_ORDER = ("status", "history", "explain", "top", "verify", "import", "validate", "diff", "simulate", "rotate")
+_ORDER = (
+    *("status", "history", "explain", "top", "usage", "verify"),
+    *("import", "validate", "diff", "simulate", "rotate"),
+)
 NOT_IN_IMAGE = {"matplotlib": "matplotlib", "numpy": "numpy", "rattler": "py-rattler", "uv": "uv"}
 """By module, the packages that manifests/Dockerfile leaves out."""
 

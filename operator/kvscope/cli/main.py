@@ -18,11 +18,12 @@ from kvscope.cli.key import command as key
 from kvscope.cli.simulate import command as simulate
 from kvscope.cli.status import command as status
 from kvscope.cli.top import command as top
+from kvscope.cli.usage import command as usage
 from kvscope.cli.verify import command as verify
 
 _COMMANDS = (
     *(actions, demo, diff, explain, history, importing, key, operator),
-    *(sandbox, simulate, status, top, validate, verify),
+    *(sandbox, simulate, status, top, usage, validate, verify),
 )
 
 

@@ -1,0 +1,1 @@
+"""`kvscope usage`: what each tenant used in a period, for a bill."""
