@@ -55,9 +55,9 @@ def _hit_rate(by: str = "") -> str:
 
 
 def _against(bound: str) -> str:
-    held = _sum("scope_blocks", f"{_EACH}, pod, scope")
+    held = _sum("scope_blocks", f"{_EACH}, pod, rank, scope")
     budget = f'kvscope_scope_budget_blocks{{{_CACHE}, bound="{bound}"}} > 0'
-    return f"topk(10, max by ({_EACH}, scope) ({held} / on ({_EACH}, pod, scope) ({budget})))"
+    return f"topk(10, max by ({_EACH}, scope) ({held} / on ({_EACH}, pod, rank, scope) ({budget})))"
 
 
 def _pods(state: str) -> str:
@@ -192,13 +192,13 @@ def _budgets() -> list[list[Json]]:
             ),
             graph(
                 "Occupancy against limit",
-                "On each scope's fullest pod. At 100% a scope evicts its own blocks, and its requests wait.",
+                "In each scope's fullest pool. At 100% a scope evicts its own blocks, and its requests wait.",
                 {"{{scope}}": _against("limit")},
                 unit="percentunit",
             ),
             graph(
                 "Occupancy against guarantee",
-                "On each scope's fullest pod. Other scopes may evict what is above 100%.",
+                "In each scope's fullest pool. Other scopes may evict what is above 100%.",
                 {"{{scope}}": _against("guaranteed")},
                 unit="percentunit",
             ),

@@ -208,3 +208,9 @@ def test_a_draft_in_a_folder_rolls_the_version_and_a_needed_file_is_a_problem(st
     assert found["problems"] == []
     stage.hub.commit("org/drafts", {"small/mask_embedding.pt": b"pickle"})
     assert "Model draft: the model needs 'mask_embedding.pt'" in diff(cli, files)["problems"][0]
+
+
+def test_more_ranks_are_a_new_version_in_which_budgets_apply_in_each_pool(stage, cli):
+    found = diff(cli, edited(stage, chat={"engine": {"dataParallelSize": 2}}))["chat"]
+    assert "engine.dataParallelSize" in found["roll"]["cause"]
+    assert any("ranks go from 1 to 2" in line for line in found["other"])

@@ -20,7 +20,7 @@ class Roll(ApiModel):
 
 class Capacity(ApiModel):
     blocks: int
-    """Blocks in the pool of the smallest pod."""
+    """Blocks in the smallest pool."""
     block_size: int
     """Tokens in a block."""
     tokens: int
@@ -45,7 +45,7 @@ class CacheNamespaceStatus(Status):
     last_roll: Roll | None = None
     """The last change that restarted pods."""
     capacity: Capacity | None = None
-    """The size of the cache on one pod."""
+    """The size of the cache on one pod, or on each of its data-parallel ranks."""
     replicas: int = 0
     """The pods that exist."""
     ready_replicas: int = 0

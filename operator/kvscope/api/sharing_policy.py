@@ -65,7 +65,7 @@ class Budget(ApiModel):
     weight: int | None = Field(None, ge=1, le=1000)
     """Its share of a full engine beside other waiting scopes, in tokens computed; 1 by default."""
     max_concurrent: int | None = Field(None, ge=1, le=1_000_000)
-    """The requests that may run at once, counting each prompt and choice. Further ones wait."""
+    """The requests that may run at once on each pod or rank, counting each prompt and choice. Others wait."""
     max_queued: int | None = Field(None, ge=0, le=1_000_000)
     """The requests that may wait, for any reason, counting each prompt and choice. Further ones get 429."""
     offload: Annotated[OffloadBudget, _WITHIN_LIMIT] | None = None

@@ -205,6 +205,7 @@ class PodState:
 
     def report(self) -> PodReport:
         stats = self.cache.stats
+        pool = stats and min(stats.ranks or (stats,), key=lambda rank: rank.blocks)
         return PodReport(
             serial=self.policy.serial,
             bundle_error=self.policy.error,
@@ -213,9 +214,9 @@ class PodState:
             overflowed=tuple(sorted(stats.overflows)) if stats else (),
             erased=self.erased_serial(),
             public_prefixes=self.public_prefixes(),
-            blocks=stats.blocks if stats else None,
+            blocks=pool.blocks if pool else None,
             block_size=stats.block_size if stats else None,
-            most_tokens=stats.most_tokens if stats else None,
+            most_tokens=pool.most_tokens if pool else None,
             key_misses=self.policy.current.key_misses() if self.policy.current else {},
             guarantee_scale=stats.guarantee_scale if stats else 1.0,
             features=features.ALL,

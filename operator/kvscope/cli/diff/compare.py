@@ -21,6 +21,7 @@ from kvscope.plan.core.world import World
 from kvscope.plan.serving import Serving
 from kvscope_runtime.contract.bundle import Adapter, Bundle
 from kvscope_runtime.contract.encoding import short
+from kvscope_runtime.contract.identity import DATA_PARALLEL_SIZE
 
 
 async def with_cluster(
@@ -183,6 +184,9 @@ def _adapters(result: CacheDiff, old: Bundle, new: Bundle, staying: list[str], *
 
 def _settings(old: Serving, new: Serving, before: Bundle, after: Bundle) -> Iterator[str]:
     yield from _dropped_names(before.served_names, after.served_names)
+    was, will = (each.version.identity.get(DATA_PARALLEL_SIZE, "1") for each in (before, after))
+    if was != will:
+        yield f"each pod's ranks go from {was} to {will}; each has a pool, and budgets apply in each"
     kept = {prefix.name for prefix in after.public_prefixes}
     yield from (f"the prefix {p.name} is private again" for p in before.public_prefixes if p.name not in kept)
     if old.cache.spec.gateways != new.cache.spec.gateways or before.gateways != after.gateways:

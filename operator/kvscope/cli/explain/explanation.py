@@ -80,6 +80,8 @@ def explain(record: RequestRecord, *, replicas: int | None) -> Explanation:
         _evicted(record, told)
     else:
         _retired_or_bypassed(record, told)
+    if record.rank is not None and record.reason in ("cold", "diverged", "evicted"):
+        _on_a_rank(record, told)
     # A pod of the first release records only the wait for the limit.
     if (waited := max(record.queued_seconds, record.budget_wait_seconds)) >= 0.01:
         cause, field_name, more = _WAITS.get(record.queued_for or "limit", _WAITS["engine-full"])
@@ -141,8 +143,9 @@ def _unseen(record: RequestRecord, told: Explanation, replicas: int | None) -> N
             "such as a time, an id or reordered tools, and move it to the end of the prompt."
         )
     else:
+        pool = "pod" if record.rank is None else "rank"
         after = " after the public prefix" if record.public_tokens else ""
-        told.why.append(f"This pod had seen no prompt of {record.scope} that begins like this one{after}.")
+        told.why.append(f"This {pool} had seen no prompt of {record.scope} that begins like this one{after}.")
         told.why.append(_boundary(record))
         told.advice.append(
             "Nothing, if it was new. Otherwise keep the prompt's beginning and cache_salt the same."
@@ -159,6 +162,19 @@ def _unseen(record: RequestRecord, told: Explanation, replicas: int | None) -> N
         told.why.append(f"Each of the {replicas} pods has its own cache; another may hold more of it.")
         told.advice.append(
             "Send a conversation's turns to one pod, with a router; see docs/guides/replicas.md."
+        )
+
+
+def _on_a_rank(record: RequestRecord, told: Explanation) -> None:
+    if record.spilled:
+        told.why.append(
+            f"It ran on rank {record.rank}, not on its conversation's own, which its scope had crowded."
+        )
+        told.advice.append("Give each conversation a session name of its own, so that they spread evenly.")
+    elif record.reason != "evicted":
+        told.why.append(f"Each rank has its own cache, and only what was sent to rank {record.rank} counts.")
+        told.advice.append(
+            "If requests share a long text but not their first user message, give them one X-Session-ID."
         )
 
 
@@ -237,7 +253,12 @@ def _facts(r: RequestRecord) -> dict[str, str | None]:
             r.gateway and f"through {r.gateway}",
         ),
         "Scope": joined(r.scope, r.policy and f"by SharingPolicy {r.policy}"),
-        "Pod": joined(r.pod, f"version {r.version} of {r.cache_namespace}", abridged(r.model_revision)),
+        "Pod": joined(
+            r.pod,
+            r.rank is not None and f"rank {r.rank}",
+            f"version {r.version} of {r.cache_namespace}",
+            abridged(r.model_revision),
+        ),
         "Adapter": joined(r.adapter, abridged(r.adapter_revision or "")),
         "Evidence": joined(r.evidence_revisions),
     }

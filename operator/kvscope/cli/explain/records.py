@@ -32,6 +32,8 @@ class RequestRecord(BaseModel):
     status: int | None = None
     refusal: str | None = None
     pod: str = ""
+    rank: int | None = None
+    spilled: bool = False
     pod_age_seconds: float | None = None
     namespace: str = ""
     cache_namespace: str = ""

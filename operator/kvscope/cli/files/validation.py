@@ -25,7 +25,7 @@ from kvscope.cli.files.documents import Field, FileDocument, Problem
 from kvscope.cli.files.schema import Findings, pruned, suggestion
 from kvscope.plan.core.verdicts import Blocked
 from kvscope.plan.core.world import Manifest
-from kvscope.plan.rollout import engine
+from kvscope.plan.rollout import engine, ranks
 
 DATA_KINDS = ("Secret", "ConfigMap")
 
@@ -209,6 +209,7 @@ def _resource_findings(manifest: Manifest, known: Findings) -> Findings:
         resource = model.model_validate({**manifest, "metadata": {"name": ""}}, context=STRICT)
         if isinstance(resource, CacheNamespace):
             engine.check(resource.spec.engine)
+            ranks.check(resource.spec)
     except ValidationError as error:
         reported = {at for at, _ in known}
         for details in error.errors():

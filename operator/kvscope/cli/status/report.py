@@ -68,7 +68,9 @@ class CacheView:
     model_revision: str | None
     pending: dict[str, Any] | None
     replicas: int
+    ranks: int
     capacity_tokens: int | None
+    """Of each rank."""
     endpoint: str | None
     model: SourceView
     draft: SourceView | None
@@ -145,6 +147,7 @@ def _cache(cache: CacheNamespace, world: World) -> CacheView:
         model_revision=status.model_revision,
         pending=status.pending.dump() if status.pending else None,
         replicas=cache.spec.replicas,
+        ranks=(fleet.history.current or cache.spec).engine.data_parallel_size,
         capacity_tokens=status.capacity.tokens if status.capacity else None,
         endpoint=status.endpoint,
         model=_model(model, world),

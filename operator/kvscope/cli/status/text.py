@@ -59,12 +59,14 @@ def _row(state: State, kind: str, name: str, *facts: str | None) -> Text:
 
 def _tree(cache: CacheView, *, namespaces: bool) -> Branch:
     ready = sum(pod.phase in ("Ready", "Fenced") for pod in cache.pods)
+    each = "a rank" if cache.ranks > 1 else "each"
     label = _row(
         cache.state,
         "CacheNamespace",
         _name(cache.namespace, cache.name, namespaces),
         f"{ready}/{cache.replicas} pods Ready",
-        f"{cache.capacity_tokens:,} tokens of cache each" if cache.capacity_tokens else None,
+        f"{cache.ranks} ranks in each" if cache.ranks > 1 else None,
+        f"{cache.capacity_tokens:,} tokens of cache {each}" if cache.capacity_tokens else None,
         cache.endpoint,
     )
     model = Branch(_source(cache.model), [Branch(_source(adapter)) for adapter in cache.adapters])

@@ -1,10 +1,10 @@
 """From scrapes to `kvscope top`: each tenant's reuse, and its scope's occupancy against its budget.
 
-Traffic is summed over the pods. A budget applies on each pod, so occupancy is that of the scope's fullest.
+Traffic is summed over the pods. A budget applies in each pool, so occupancy is that of the scope's fullest.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvscope.api.sharing_policy import is_share, magnitude
 from kvscope.cli.output import Part, count, line, span, table
@@ -53,10 +53,14 @@ class Usage:
     public_tokens: int
     tenants: list[TenantUsage]
     unread_pods: dict[str, str]
+    ranks: int = 1
+    """In each pod. Each has a pool."""
 
 
 def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) -> Usage:
-    traffic = _traffic(now, since)
+    traffic, pods = _traffic(now, since), len(now.pods)
+    ranks = {name: _by_rank(pod) for name, pod in now.pods.items()}
+    now = replace(now, pods={name + rank: pool for name in ranks for rank, pool in ranks[name].items()})
     pool = min((_tokens(pod, "cache_blocks") for pod in now.pods.values()), default=0)
     scopes = {scope: _occupancy(scope, sharing, now, pool=pool) for scope in sharing.circles}
     tenants = []
@@ -78,7 +82,18 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
     tenants.sort(key=lambda t: (-t.prompt_tokens, -(t.occupancy.held if t.occupancy else 0), t.tenant))
     public = max((_tokens(pod, "public_blocks") for pod in now.pods.values()), default=0)
     window = round(now.time - since.time, 1) if since else None
-    return Usage(name, len(now.pods), window, pool, public, tenants, now.unread)
+    return Usage(
+        name, pods, window, pool, public, tenants, now.unread, max(map(len, ranks.values()), default=1)
+    )
+
+
+def _by_rank(pod: dict[Series, float]) -> dict[str, dict[Series, float]]:
+    """Each rank's series, as if it were a pod with one pool."""
+    pools: dict[str, dict[Series, float]] = defaultdict(dict)
+    for (name, labels), value in pod.items():
+        if rank := dict(labels).get("rank"):
+            pools[f"/{rank}"][name, tuple(label for label in labels if label[0] != "rank")] = value
+    return pools or {"": pod}
 
 
 def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[str]]]:
@@ -146,11 +161,10 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
     header: tuple[str, ...] = ("TENANT", "SCOPE", "REQUESTS", "REUSED", "MOSTLY MISSED", "QUEUED")
     header += ("HELD", "GUARANTEED", "LIMIT", "FULL")
     rows = [_row(tenant, usage.pool_tokens) for tenant in usage.tenants[:most]]
+    pools = count(usage.pods, "pod") + (f" with {usage.ranks} ranks" if usage.ranks > 1 else "")
     rest = len(usage.tenants) - len(rows)
     return [
-        line(
-            title, f"  {count(usage.pods, 'pod')} of {usage.pool_tokens:,} tokens{public}  {traffic} {period}"
-        ),
+        line(title, f"  {pools} of {usage.pool_tokens:,} tokens{public}  {traffic} {period}"),
         *unread,
         *table(header, rows, right=("REQUESTS", "REUSED", "HELD", "GUARANTEED", "LIMIT")),
         *([(f"and {count(rest, 'quieter tenant')}; --once lists all", "dim")] if rest else []),

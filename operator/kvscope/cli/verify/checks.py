@@ -30,24 +30,33 @@ class CheckResult:
 
 
 def own_scope(session: Session, callers: Callers) -> CheckResult:
-    hits = []
+    hits: list[Completion] = []
+    pools = 1
     for caller in callers.separate:
         for prompt in session.prompts(_OWN_PROMPTS):
             warmed = session.warm(caller, prompt)
             if not warmed.is_hit:
                 return _no_own_hit(caller, warmed)
-            hits.append(warmed.last)
+            hits += [pool.last for pool in warmed.pools]
+            pools = max(pools, len(warmed.pools))
     owner = callers.separate[0]
     for peer in callers.peers:
         shared = (_follow(session, owner, peer, None)[1] for _ in range(_PEER_PROMPTS))
         if not any(answer.cached for answer in shared):
             return CheckResult("own-scope", "fail", f"{peer.name} reused nothing of its peer {owner.name}")
     least = min(hits, key=lambda answer: answer.cached or 0)
+    where = f" in {pools} of {session.pools} pools" if session.pools > 1 else ""
     return CheckResult(
         "own-scope",
         "pass",
-        f"each repeated prompt hit, with {least.cached:,} of {least.prompt_tokens:,} tokens at the least",
-        {"prompts": len(hits), "cachedTokens": least.cached, "promptTokens": least.prompt_tokens},
+        f"each repeated prompt hit{where}, "
+        f"with {least.cached:,} of {least.prompt_tokens:,} tokens at the least",
+        {
+            "prompts": len(hits),
+            "cachedTokens": least.cached,
+            "promptTokens": least.prompt_tokens,
+            "pools": pools,
+        },
     )
 
 
@@ -70,7 +79,8 @@ def cross_scope(session: Session, callers: Callers) -> CheckResult:
     leaks: list[tuple[int, str]] = []
     trials = vacuous = 0
     for owner, other in itertools.permutations(callers.separate, 2):
-        for salt in (None, None, secrets.token_hex(16), secrets.token_hex(16)):
+        # Each try meets one pool.
+        for salt in (None, None, secrets.token_hex(16), secrets.token_hex(16)) * session.pools:
             prompt, answer = _follow(session, owner, other, salt)
             trials += 1
             if answer.cached:
@@ -103,7 +113,7 @@ def logprobs(session: Session, caller: Credential, *, dtype: str, tolerance: flo
     runs = [session.warm(caller, prompt, logprobs=True) for prompt in session.prompts(_LOGPROB_PROMPTS)]
     if not all(run.is_hit and not run.first.cached for run in runs):
         return CheckResult("logprobs", "inconclusive", "there were no hits to compare with misses")
-    gaps = [_gap(run.first, run.last) for run in runs]
+    gaps = [max(_gap(run.first, pool.last) for pool in run.pools) for run in runs]
     other_state = median(_gap(one.first, other.first) for one, other in itertools.pairwise(runs))
     figures = {
         "dtype": dtype,

@@ -37,6 +37,7 @@ class Deployment:
         cache = self._get(f"cachenamespaces.{names.GROUP}", name)
         engine = cache["spec"].get("engine", {})
         self.dtype: str = engine.get("dtype", "auto")
+        self.ranks: int = engine.get("dataParallelSize", 1)
         self._endpoint = urlsplit(cache.get("status", {}).get("endpoint", ""))
         pods = self._get("pods", f"--selector={names.CACHE_NAMESPACE}={name}")["items"]
         self.pods = [

@@ -57,6 +57,10 @@ def verify(
         int, typer.Option(min=64, max=1 << 17, help="About how long prompts are.")
     ] = 1024,
     trials: Annotated[int, typer.Option(min=20, max=10_000, help="Timed pairs for each pod.")] = 100,
+    pools: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="The ranks, or routed pods, behind --url; the spec's by default."),
+    ] = None,
     timeout: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds for each request.")] = 120,
     as_json: Annotated[bool, typer.Option("--json", help="The same as -o json.")] = False,
 ) -> None:
@@ -86,7 +90,7 @@ def verify(
             flags = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
             found = Deployment(name, kubectl_flags=[f"--{flag}={to}" for flag, to in flags.items() if to])
             targets = [found.reach(pod, direct=direct, server_name=tls_server_name) for pod in found.pods]
-            declared = found.dtype
+            declared, pools = found.dtype, pools or found.ranks
         else:
             raise VerifyError("name a CacheNamespace, or give --url")
         settings = run.Options(
@@ -95,6 +99,7 @@ def verify(
             tolerance=tolerance,
             prompt_tokens=prompt_tokens,
             trials=trials,
+            pools=pools or 1,
             timeout=timeout,
             tls=trusting(ca_file),
         )

@@ -79,7 +79,13 @@ class Replica:
             raise VerifyError(f"{self.name} lists no models; check that it serves the OpenAI API") from None
 
     def ask(
-        self, caller: Credential, prompt: str, *, salt: str | None = None, logprobs: bool = False
+        self,
+        caller: Credential,
+        prompt: str,
+        *,
+        salt: str | None = None,
+        logprobs: bool = False,
+        session: str = "",
     ) -> Completion:
         body: dict[str, Any] = {"model": self.model, "prompt": prompt, "max_tokens": 1, "temperature": 0}
         if salt:
@@ -87,7 +93,7 @@ class Replica:
         if logprobs:  # By id, since different tokens can have the same text.
             body |= {"logprobs": _TOP_LOGPROBS, "return_tokens_as_token_ids": True}
         started = time.perf_counter()
-        response = self._send(caller, "POST", "/v1/completions", body)
+        response = self._send(caller, "POST", "/v1/completions", body, session=session)
         seconds = time.perf_counter() - started
         try:
             completion = response.json()
@@ -103,8 +109,12 @@ class Replica:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise VerifyError(f"{self.name} answered without usage or logprobs; is it vLLM?") from None
 
-    def _send(self, caller: Credential, method: str, path: str, body: object = None) -> httpx2.Response:
-        headers = {"Authorization": f"Bearer {caller.secret}"}
+    def _send(
+        self, caller: Credential, method: str, path: str, body: object = None, *, session: str = ""
+    ) -> httpx2.Response:
+        headers = {"Authorization": f"Bearer {caller.secret}"} | (
+            {"X-Session-ID": session} if session else {}
+        )
         try:
             response = self._http.request(
                 method, path, json=body, headers=headers, extensions=self._extensions

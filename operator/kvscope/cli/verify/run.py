@@ -33,6 +33,7 @@ class Options:
     tolerance: float | None
     prompt_tokens: int
     trials: int
+    pools: int
     timeout: float
     tls: ssl.SSLContext
 
@@ -63,7 +64,9 @@ def verify(
                 Replica(target, model=options.model, tls=options.tls, timeout=options.timeout)
             ) as replica,
         ):
-            session = Session(replica, callers.separate[0], prompt_tokens=options.prompt_tokens)
+            session = Session(
+                replica, callers.separate[0], prompt_tokens=options.prompt_tokens, pools=options.pools
+            )
             findings = (
                 checks.own_scope(session, callers),
                 checks.cross_scope(session, callers),

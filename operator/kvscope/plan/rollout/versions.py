@@ -15,7 +15,7 @@ from kvscope.plan.core.stored import RollRecord, Version
 from kvscope.plan.core.verdicts import Blocked, listing, stalled, waiting
 from kvscope.plan.core.world import World
 from kvscope.plan.rollout import engine as engines
-from kvscope.plan.rollout import images
+from kvscope.plan.rollout import images, ranks
 from kvscope.plan.rollout.flags import extra_flags
 from kvscope.plan.rollout.pods import serving_template, variables
 from kvscope_runtime.contract.encoding import digest_of, short
@@ -78,6 +78,7 @@ def _pinned(cache: CacheNamespace, history: RollHistory) -> _Content | None:
 def _declared(cache: CacheNamespace, world: World, history: RollHistory) -> _Content:
     name, engine = cache.spec.model_ref.name, cache.spec.engine
     engines.check(engine)
+    ranks.check(cache.spec)
     # Asked first, so that it resolves while the Model does.
     image = images.ask_declared(cache, world)
     model, draft = _usable_model(name, world, field="spec.modelRef"), None

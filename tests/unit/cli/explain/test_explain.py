@@ -38,6 +38,8 @@ def explain(*arguments, **fields):
         ),
         ({"reason": "complete", "prompt_tokens": 9}, "Miss", "too short"),
         ({"pod_age_seconds": 40}, "Miss", "started 40s before"),
+        ({"rank": 0}, "Miss", "only what was sent to rank 0 counts"),
+        ({"rank": 1, "spilled": True}, "Miss", "not on its conversation's own"),
         ({"scope_kind": "Principal"}, "Miss", "the same key or subject"),
         ({"matched_tokens": 64, "public_tokens": 64}, "Partial hit", "after the public prefix"),
         (

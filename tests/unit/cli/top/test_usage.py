@@ -46,3 +46,15 @@ def test_a_window_survives_pods_that_restart_go_come_or_were_not_read():
     now = Scrape(10, {name: pod(requests=count) for name, count in counts.items()})
     usage = usage_of("c", SHARING, now, since=before)
     assert (usage.window_seconds, usage.tenants[0].requests) == (10, 7)
+
+
+def test_with_ranks_occupancy_is_the_fullest_ranks_and_traffic_is_counted_once():
+    def of_rank(rank, blocks):
+        return {
+            (name, labels if "tenant" in dict(labels) else (("rank", rank), *labels)): value
+            for (name, labels), value in pod(requests=4, blocks=blocks).items()
+        }
+
+    usage = usage_of("c", SHARING, Scrape(pods={"one": of_rank("0", 10) | of_rank("1", 45)}), since=None)
+    assert (usage.tenants[0].requests, usage.tenants[0].occupancy) == (4, Occupancy(1600, None, 1600, 0, 2))
+    assert "1 pod with 2 ranks of 3,200 tokens" in draw(usage)[0].plain

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import secrets
 
 import pytest
 
@@ -23,8 +24,10 @@ class Server:
     def choose_model(self, caller):
         return None
 
-    def ask(self, caller, prompt, *, salt=None, logprobs=False):
-        key = next(self.route), self.scope(caller, salt), prompt
+    def ask(self, caller, prompt, *, salt=None, logprobs=False, session=""):
+        rank = random.Random(f"{caller}{session or prompt}").randrange(self.faults.get("ranks", 1))
+        scope = shared if rank == self.faults.get("leaky_rank") else self.scope
+        key = (next(self.route), rank), scope(caller, salt), prompt
         hit = key in self.cache and not self.faults.get("never_hits")
         self.cache.add(key)
         self.sent += 1
@@ -32,6 +35,7 @@ class Server:
         saved = self.faults.get("saved", 0.1) if hit else 0
         state = random.Random(prompt).random() * self.faults.get("sensitivity", 1)
         state += self.faults.get("state_error", 1e-6) if hit else 0
+        state += 0.2 if hit and rank == self.faults.get("wrong_rank") else 0
         lies = self.faults.get("hides_from") == caller and (key[0], "shown", prompt) in self.cache
         if caller != self.faults.get("hides_from"):
             self.cache.add((key[0], "shown", prompt))
@@ -57,9 +61,9 @@ def seeded(monkeypatch):
     random.setstate(state)
 
 
-def not_passed(server, callers=None):
+def not_passed(server, callers=None, pools=1):
     callers = callers or Callers((A, B))
-    session = Session(server, A, prompt_tokens=64)
+    session = Session(server, A, prompt_tokens=64, pools=pools)
     findings = [
         checks.own_scope(session, callers),
         checks.cross_scope(session, callers),
@@ -112,6 +116,15 @@ def test_a_peer_must_share():
 def test_replicas_behind_one_url_neither_raise_an_alarm_nor_hide_a_leak(spread):
     assert not_passed(Server(route=spread(range(4)))) == {}
     assert not_passed(Server(route=spread(range(4)), scope=shared)) == LEAK
+
+
+def test_each_rank_is_checked_though_no_client_can_choose_one(monkeypatch):
+    monkeypatch.setattr(secrets, "token_hex", lambda size: random.randbytes(size).hex())
+    assert not_passed(Server(ranks=8), pools=8) == {}
+    assert not_passed(Server(ranks=8, scope=shared), pools=8) == LEAK
+    assert not_passed(Server(ranks=8, wrong_rank=5), pools=8) == {"logprobs": "fail"}
+    assert not_passed(Server(ranks=8, leaky_rank=5), pools=8)["cross-scope"] == "fail"
+    assert not_passed(Server(ranks=2), pools=8) == {}
 
 
 def test_the_auc_counts_pairs_and_halves_ties():

@@ -60,6 +60,18 @@ async def test_the_self_test_fails_an_engine_that_does_not_isolate(bench, engine
         await report(bench, engine)
 
 
+async def test_a_fault_on_one_rank_fails_the_pod(bench):
+    class TwoRanks(Engine):
+        ranks = 2
+
+        async def compute(self, tokens, stamp, *, rank):
+            self.checks_owners = rank == 0
+            return await super().compute(tokens, stamp, rank=rank)
+
+    with pytest.raises(Unfit, match=r"on rank 1, .* past the owner check"):
+        await report(bench, TwoRanks())
+
+
 async def test_a_sound_engine_passes_with_every_feature(bench):
     passed = await report(bench, Engine())
     assert (bench.pod.abilities.engine_version, passed.disabled, passed.unreviewed) == ("0.36.0", {}, None)
