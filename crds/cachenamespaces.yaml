@@ -1227,7 +1227,7 @@ spec:
               capacity:
                 properties:
                   blocks:
-                    description: Blocks in the pool of the smallest pod.
+                    description: Blocks in the smallest pool.
                     type: integer
                   blockSize:
                     description: Tokens in a block.
@@ -1245,7 +1245,7 @@ spec:
                 - blockSize
                 - tokens
                 type: object
-                description: The size of the cache on one pod.
+                description: The size of the cache on one pod, or on each of its data-parallel ranks.
               replicas:
                 description: The pods that exist.
                 type: integer

@@ -191,8 +191,8 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
-                    description: The requests that may run at once, counting each prompt and choice. Further ones
-                      wait.
+                    description: The requests that may run at once on each pod or rank, counting each prompt and
+                      choice. Others wait.
                   maxQueued:
                     maximum: 1000000
                     minimum: 0

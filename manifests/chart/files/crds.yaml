@@ -1709,8 +1709,8 @@ spec:
                     maximum: 1000000
                     minimum: 1
                     type: integer
-                    description: The requests that may run at once, counting each prompt and choice. Further ones
-                      wait.
+                    description: The requests that may run at once on each pod or rank, counting each prompt and
+                      choice. Others wait.
                   maxQueued:
                     maximum: 1000000
                     minimum: 0
@@ -3181,7 +3181,7 @@ spec:
               capacity:
                 properties:
                   blocks:
-                    description: Blocks in the pool of the smallest pod.
+                    description: Blocks in the smallest pool.
                     type: integer
                   blockSize:
                     description: Tokens in a block.
@@ -3199,7 +3199,7 @@ spec:
                 - blockSize
                 - tokens
                 type: object
-                description: The size of the cache on one pod.
+                description: The size of the cache on one pod, or on each of its data-parallel ranks.
               replicas:
                 description: The pods that exist.
                 type: integer
