@@ -70,7 +70,7 @@ class Answers:
     def __init__(self, kube: Kube | None, worlds: Worlds, *, timeout: float) -> None:
         self._worlds = worlds
         self._timeout = timeout
-        self._resolvers = kube and Resolvers(kube, Settings(runtime_image=UNKNOWN_IMAGE))
+        self._resolvers = Resolvers(kube, Settings(runtime_image=UNKNOWN_IMAGE)) if kube else None
         self._images = {r.engine.image: r.engine_image for r in reversed(list(records_of(worlds.before)))}
 
     async def recall(self, lookup: Lookup) -> Answer:

@@ -99,8 +99,8 @@ def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unkno
         action="update" if old and new else "create" if new else "delete",
         replicas=(old.cache.spec.replicas if old else 0, new.cache.spec.replicas if new else 0),
         pinned_version=(
-            old and old.cache.spec.rollout.pinned_version,
-            new and new.cache.spec.rollout.pinned_version,
+            old.cache.spec.rollout.pinned_version if old else None,
+            new.cache.spec.rollout.pinned_version if new else None,
         ),
         admitted=sorted(set(will) - set(was)),
         refused=sorted(set(was) - set(will)),

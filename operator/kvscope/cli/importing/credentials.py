@@ -22,7 +22,8 @@ def take(objects: Objects, flags: Arguments) -> Manifest:
     given = flags.values("hf-token")
     tokens = [*(given or [" "] if given is not None else ()), *(env.pop(name, "") for name in _HUB_TOKENS)]
     in_variable = env.pop("VLLM_API_KEY", "")
-    keys = [key for key in flags.values("api-key") or [in_variable] if key]
+    given_keys: list[str | Manifest] = [*(flags.values("api-key") or ())]
+    keys = [key for key in given_keys or [in_variable] if key]
     if token := next((_origin(objects, token) for token in tokens if token), None):
         objects.hub["secretRef"] = _hub_secret(objects, token)
     secret = f"{objects.name}-keys"

@@ -9,6 +9,7 @@ from kvscope.cli.importing.arguments import Arguments, Flag, parsed, unknown
 from kvscope.cli.importing.objects import Objects
 from kvscope.cli.importing.offload import quantity
 from kvscope.cli.importing.shell import gap_in
+from kvscope.plan.core.world import Manifest
 from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import engine_releases as releases
 from kvscope_runtime.contract.pod import SERVING_PORT
@@ -117,7 +118,7 @@ def _check(objects: Objects, flag: Flag) -> None:
 
 def add_variables(objects: Objects) -> None:
     note = objects.server.note
-    kept = []
+    kept: list[Manifest] = []
     for name, value in objects.server.env.items():
         option = options.variable(name)
         if reason := options.NOT_IMPORTED.get(name) or option.reason:

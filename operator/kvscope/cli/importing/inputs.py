@@ -25,7 +25,7 @@ class _Given:
 def servers(words: Sequence[str], paths: Sequence[Path], values: dict[str, str]) -> list[Server]:
     given = _sorted(paths)
     around = Server([], env=dict(values))
-    found = []
+    found: list[Server] = []
     if len(words) == 1:
         given.scripts.append(words[0])
     elif words:

@@ -4,7 +4,7 @@ Those ports are chosen at random, so the policy closes all but the ones that the
 only add to each other, so it opens those only while no policy of the user's decides who may reach them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from pydantic import ValidationError
 
@@ -56,7 +56,7 @@ def _opens_random_ports(rule: Manifest) -> bool:
     return any("port" not in port or port.get("endPort", 0) >= _FIRST_RANDOM_PORT for port in ports)
 
 
-def _policies_over(pods: list[Mapping[str, str]], direction: str, world: World) -> Iterator[Child]:
+def _policies_over(pods: Sequence[Mapping[str, str]], direction: str, world: World) -> Iterator[Child]:
     for policy in world.network_policies:
         spec = policy.manifest["spec"]
         if direction in spec["policyTypes"] and any(_selects(spec.get("podSelector"), pod) for pod in pods):

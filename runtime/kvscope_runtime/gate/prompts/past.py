@@ -103,7 +103,7 @@ class OwnPast:
     def conversation(self, now: Outline) -> Seen | None:
         """The request with which this one has the most messages in common, or else its first one's start."""
         messages, get = now.messages, self.get
-        found = []
+        found: list[Seen] = []
         for count in range(len(messages), 0, -1):
             if continued := get(_turn(now, count)):
                 found.insert(0, continued)  # First, and so it wins a tie.

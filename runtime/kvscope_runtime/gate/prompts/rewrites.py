@@ -49,7 +49,8 @@ def function_of(tool: Any) -> Json:
     """Chats nest a tool's definition, and the Responses and Messages APIs do not."""
     if not isinstance(tool, dict):
         return {}
-    return function if isinstance(function := tool.get("function"), dict) else tool
+    nested = tool.get("function")
+    return nested if isinstance(nested, dict) else tool
 
 
 def with_sorted_keys(value: Any) -> Any:

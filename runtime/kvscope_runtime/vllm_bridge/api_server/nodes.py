@@ -62,7 +62,9 @@ def interface_of(address: str) -> str | None:
             if entry.address == str(own):
                 exact.append(name)
             elif entry.family == socket.AF_INET and entry.netmask:
-                near += [name] if own in ipaddress.ip_network((entry.address, entry.netmask), False) else []
+                near += (
+                    [name] if own in ipaddress.ip_network(f"{entry.address}/{entry.netmask}", False) else []
+                )
     return next(iter(exact + near), None)
 
 
