@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 import httpx2
 import pytest
 
-from kvscope.cli.usage import records
 from kvscope.sandbox.installs import conda_programs
 from kvscope.sandbox.processes import Process, answers, free_port
 from tests.support.cli import kvscope
@@ -187,12 +186,11 @@ def test_bad_input_is_one_line_with_a_remedy(prometheus, monkeypatch):
         return line
 
     monkeypatch.delenv("KVSCOPE_PROMETHEUS", raising=False)
-    monkeypatch.setattr(records, "LONGEST_LINE", 1 << 20)
     assert "name a source" in error()
     assert "such as 30d" in error("--since", "last month", "-f", "-")
     assert "before both" in error("--since", "1d", "--until", "2d", "-f", "-")
     assert "no record was found" in error("-f", "-", stdin="INFO started\n", code=1)
-    assert "a line of over 1 MiB" in error("-f", "/dev/zero")
+    assert "line 1: longer than" in error("-f", "/dev/zero")
     assert "must be a URL" in error("--prometheus", "prometheus")
     assert "not as Prometheus does" in error("--prometheus", f"{prometheus}/nowhere")
     assert "hunter2" not in error("--prometheus", f"{prometheus.replace('//', '//me:hunter2@')}/nowhere")

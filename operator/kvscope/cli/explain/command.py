@@ -64,10 +64,10 @@ def explain(
 
 def _search_file(log: Path, request_id: str) -> "Search":
     from kvscope.cli.explain.records import Search, records_in
-    from kvscope.cli.files.documents import opened
+    from kvscope.cli.files.logs import files_in, lines_of
 
-    with opened(log) as lines:
-        found = Search(list(records_in(lines, request_id, prefixed=True)))
+    lines = (line for path in files_in([log]) for _, line in lines_of(path))
+    found = Search(list(records_in(lines, request_id, prefixed=True)))
     if not found.records:
         raise CliError(
             f"{log} has no record of request {request_id}; it must hold the engine's lines", code=NO

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvscope.cli.explain.breaks import cause_and_remedies
 from kvscope.cli.explain.records import RequestRecord
 from kvscope.cli.output import Part, abridged, count, line, paragraphs, section, span
 
@@ -74,6 +75,9 @@ def explain(record: RequestRecord, *, replicas: int | None) -> Explanation:
     told = _outcome(record)
     if record.reason == "complete":
         _complete(record, told)
+    elif record.reason in ("cold", "diverged") and record.change not in (None, "new"):
+        cause, told.advice = cause_and_remedies(record)
+        told.why.append(cause)
     elif record.reason in ("cold", "diverged"):
         _unseen(record, told, replicas)
     elif record.reason == "evicted":
@@ -138,10 +142,13 @@ def _unseen(record: RequestRecord, told: Explanation, replicas: int | None) -> N
                 "This model can resume only at a checkpoint, and none was stored there. This request has "
                 "stored one, so the next prompt that parts there will hit."
             )
-        told.advice.append(
-            "Nothing, if that is where a new turn or question begins. Otherwise look there for what varies, "
-            "such as a time, an id or reordered tools, and move it to the end of the prompt."
-        )
+        if record.change == "new":
+            told.why.append(f"Nothing broke: a new turn or question begins at {record.changed}.")
+        else:
+            told.advice.append(
+                "Nothing, if that is where a new turn or question begins. Otherwise look there for what "
+                "varies, such as a time, an id or reordered tools, and move it to the end of the prompt."
+            )
     else:
         pool = "pod" if record.rank is None else "rank"
         after = " after the public prefix" if record.public_tokens else ""

@@ -54,6 +54,11 @@ class RequestRecord(BaseModel):
     matched_tokens: int = 0
     public_tokens: int = 0
     diverged_at_block: int | None = None
+    changed: str | None = None
+    change: str | None = None
+    also_changed: list[str] = []
+    compared_with: str | None = None
+    compared_with_prefix: str | None = None
     eviction_cause: str | None = None
     evicted_tokens: int = 0
     prefill_seconds: float = 0.0
@@ -74,16 +79,16 @@ class Search:
         return sum(pod["metadata"]["labels"][names.CACHE_NAMESPACE] == cache for pod in self.pods)
 
 
-def records_in(lines: Iterable[bytes], request_id: str, *, prefixed: bool = False) -> Iterator[RequestRecord]:
+def records_in(lines: Iterable[str], request_id: str, *, prefixed: bool = False) -> Iterator[RequestRecord]:
     """`prefixed` allows a time or a pod's name before a record. In a pod's log, such a line is vLLM's."""
     # The `id` in a response's body is the request's with a prefix.
     ids = {request_id, re.sub(r"^(cmpl-|chatcmpl-|embd-|resp_)", "", request_id)}
-    needle = min(ids, key=len).encode(errors="replace")
+    needle = min(ids, key=len)
     for line in lines:
         if needle not in line:
             continue
         try:
-            fields = json.loads(line[max(line.find(b"{"), 0) :] if prefixed else line)
+            fields = json.loads(line[max(line.find("{"), 0) :] if prefixed else line)
             record = RequestRecord.model_validate(fields)
         except (ValueError, ValidationError, RecursionError):
             continue
@@ -115,7 +120,7 @@ async def search(cluster: Cluster, request_id: str, *, cache: str | None) -> Sea
                 raise
             result.unread.append(f"{pod}: {error}")
         else:
-            result.records += records_in(log.splitlines(), request_id)
+            result.records += records_in(log.decode(errors="replace").split("\n"), request_id)
 
     await asyncio.gather(*(read(*log) for pod in result.pods for log in _logs(pod)))
     return result

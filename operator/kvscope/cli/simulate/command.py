@@ -55,7 +55,7 @@ def simulate(
     from kvscope.cli.simulate import report
     from kvscope.cli.simulate.compare import Comparison
     from kvscope.cli.simulate.model import ModelError, read_layers
-    from kvscope.cli.simulate.trace import TraceError, read_trace
+    from kvscope.cli.simulate.trace import read_trace
     from kvscope_runtime.contract.bundle import Budget
 
     if plot and plot.suffix.lower() not in report.PLOT_FORMATS:
@@ -66,7 +66,7 @@ def simulate(
     try:
         layers = read_layers(model) if model else None
         prompts = read_trace(trace, block_size=block_size)
-    except (ModelError, TraceError) as error:
+    except ModelError as error:
         raise CliError(str(error)) from None
     comparison = Comparison(
         prompts,

@@ -1,26 +1,18 @@
 """Reads a trace in Mooncake's format: one JSON object a line, with `input_length` and `hash_ids`."""
 
-import bz2
-import gzip
-import lzma
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-LONGEST_LINE = 1 << 24
-"""In characters. A million tokens in blocks of 16, each named by a SHA-256, take a quarter of it."""
-_OPENERS: dict[str, Callable[..., IO[str]]] = {".xz": lzma.open, ".gz": gzip.open, ".bz2": bz2.open}
+from kvscope.cli.errors import CliError
+from kvscope.cli.files.logs import lines_of
+
 _TOOL_CALLS = ("tool_calls", "function_call", "tool_use")
 """As OpenAI's API has said it, now and formerly, and as Anthropic's does."""
-
-
-class TraceError(ValueError):
-    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +60,8 @@ class Numbering:
 def read_trace(path: Path, *, block_size: int) -> list[Prompt]:
     numbering, prompts = Numbering(), []
     start, at = None, 0.0
-    for where, text in _lines(path):
-        line = _parse(text, block_size=block_size, where=where)
+    for number, text in lines_of(path, newline=None):
+        line = _parse(text, block_size=block_size, where=f"{path}, line {number}")
         blocks = numbering.chain(line.hash_ids[: line.input_length // block_size])
         tenant = None if line.tenant is None else str(line.tenant)
         if (seconds := line.seconds) is not None:
@@ -77,41 +69,20 @@ def read_trace(path: Path, *, block_size: int) -> list[Prompt]:
             at = max(at, round(seconds - start, 3))
         prompts.append(Prompt(line.input_length, blocks, tenant, at, line.finish_reason in _TOOL_CALLS))
     if not prompts:
-        raise TraceError(f"{path} has no requests. Each line should be a JSON object with hash_ids.")
+        raise CliError(f"{path} has no requests. Each line should be a JSON object with hash_ids.")
     # A trace in which no time passes gets a request each second.
     return prompts if at else [replace(prompt, at=float(index)) for index, prompt in enumerate(prompts)]
-
-
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Each that is not blank, after the words that say where it is."""
-    suffix = path.suffix.lower()
-    try:
-        with _OPENERS.get(suffix, open)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, text in enumerate(iter(lambda: file.readline(LONGEST_LINE + 2), ""), start=1):
-                if len(text.removesuffix("\n")) > LONGEST_LINE:
-                    raise TraceError(
-                        f"{path}, line {number}: longer than {LONGEST_LINE:,} characters. "
-                        "Put each request on a line of its own."
-                    )
-                if not text.isspace():
-                    yield f"{path}, line {number}", text
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        if isinstance(error, OSError) and error.strerror:
-            raise TraceError(f"Cannot read {path}: {error.strerror}.") from None
-        raise TraceError(
-            f"Cannot decompress {path}: {error}. Copy it again, or rename it if it is no {suffix} file."
-        ) from None
 
 
 def _parse(text: str, *, block_size: int, where: str) -> _Line:
     try:
         line = _Line.model_validate_json(text.strip())
     except ValidationError as error:
-        raise TraceError(f"{where}: {_describe(error)}.") from None
+        raise CliError(f"{where}: {_describe(error)}.") from None
     whole, needed = line.input_length // block_size, -(-line.input_length // block_size)
     # Some traces give the last, partial block an id and some do not.
     if not whole <= len(line.hash_ids) <= needed:
-        raise TraceError(
+        raise CliError(
             f"{where}: {line.input_length} tokens make {needed} blocks of {block_size}, but there are "
             f"{len(line.hash_ids)} hash_ids. Set --block-size to the tokens for which one id stands."
         )

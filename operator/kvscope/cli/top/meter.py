@@ -11,7 +11,7 @@ from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.errors import CliError
 from kvscope.cli.output import line, paragraphs
 from kvscope.cli.top.scraping import Scrape, scrape
-from kvscope.cli.top.usage import Usage, draw, usage_of
+from kvscope.cli.top.usage import MOST_FLAGS, Usage, draw, usage_of
 from kvscope.plan.access.sharing import decide_sharing
 from kvscope.plan.core.fleet import Fleet
 from kvscope.plan.core.world import World
@@ -66,7 +66,7 @@ async def watch(meter: Meter, *, interval: float) -> None:
     require_metrics(usages)
     with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
         while True:
-            most = max(console.height // len(usages) - 5, 1)
+            most = max(console.height // len(usages) - 5 - MOST_FLAGS, 1)
             lines = [line(part) for part in paragraphs(draw(usage, most=most) for usage in usages)]
             for text in lines:
                 text.no_wrap, text.overflow = True, "ellipsis"

@@ -13,6 +13,10 @@ from kvscope.plan.access.sharing import Sharing
 
 _BAR = 10
 _QUEUED = "queued_seconds_total"
+_KINDS = ("reason", "source", "cause", "seen", "part", "change")
+_FEWEST_OPENINGS, _MOST_REPEATS = 20, 0.05
+MOST_FLAGS = 3
+"""Under a table that must fit the screen."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ class TenantUsage:
     queued_seconds: dict[str, float]
     """By cause."""
     occupancy: Occupancy | None
+    prefix_breaks: dict[str, int]
+    """Requests, by the part that had changed and how, such as `system start`."""
+    opening_never_repeats: bool
 
 
 @dataclass(frozen=True)
@@ -67,16 +74,22 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
     for tenant in sharing.scope_of.keys() | traffic.keys():
         counts, scope = traffic[tenant], sharing.scope_of.get(tenant)
         reused = counts["reused_tokens_total"]
+        recomputed, openings = counts["recomputed_tokens_total"], counts["openings_total"]
+        never_repeats = openings["before"] <= _MOST_REPEATS * openings.total() and (
+            openings.total() >= _FEWEST_OPENINGS and reused.total() < recomputed.total()
+        )
         usage = TenantUsage(
             tenant=tenant,
             scope=scope,
             requests=counts["requests_total"].total(),
-            prompt_tokens=reused.total() + counts["recomputed_tokens_total"].total(),
+            prompt_tokens=reused.total() + recomputed.total(),
             reused_tokens=reused.total(),
             public_tokens=reused["public"],
-            recomputed_tokens=dict(+counts["recomputed_tokens_total"]),
+            recomputed_tokens=dict(+recomputed),
             queued_seconds={cause: ms / 1000 for cause, ms in (+counts[_QUEUED]).items()},
             occupancy=scopes.get(scope or ""),
+            prefix_breaks=dict(+counts["prefix_breaks_total"]),
+            opening_never_repeats=never_repeats,
         )
         tenants.append(usage)
     tenants.sort(key=lambda t: (-t.prompt_tokens, -(t.occupancy.held if t.occupancy else 0), t.tenant))
@@ -97,7 +110,7 @@ def _by_rank(pod: dict[Series, float]) -> dict[str, dict[Series, float]]:
 
 
 def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[str]]]:
-    """By tenant, counter, and reason, source or cause. Time is in milliseconds."""
+    """By tenant, counter, and the labels of `_KINDS`. Time is in milliseconds."""
     traffic: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for pod, values in now.pods.items():
         if since and pod in since.unread:
@@ -108,7 +121,7 @@ def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[s
         for series, value in counters.items():
             labels = dict(series[1])
             increase = value if restarted else value - before.get(series, 0)
-            kind = labels.get("reason") or labels.get("source") or labels.get("cause", "")
+            kind = " ".join(labels[name] for name in _KINDS if name in labels)
             traffic[labels["tenant"]][series[0]][kind] += int(
                 increase * (1000 if series[0] == _QUEUED else 1)
             )
@@ -168,7 +181,15 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
         *unread,
         *table(header, rows, right=("REQUESTS", "REUSED", "HELD", "GUARANTEED", "LIMIT")),
         *([(f"and {count(rest, 'quieter tenant')}; --once lists all", "dim")] if rest else []),
+        *[_flag(each) for each in usage.tenants if each.opening_never_repeats][: most and MOST_FLAGS],
     ]
+
+
+def _flag(usage: TenantUsage) -> Part:
+    breaks = usage.prefix_breaks
+    part, _, change = max(breaks, key=breaks.__getitem__, default="").partition(" ")
+    cause = f"mostly {part}, change={change}" if part else "look for a time or an id at the start"
+    return line(("! ", "yellow"), f"{usage.tenant}'s opening never repeats: {cause}; see kvscope explain")
 
 
 def _share(part: int, whole: int) -> str:

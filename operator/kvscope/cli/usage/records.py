@@ -1,7 +1,6 @@
 """Sums saved records. They are exact, and overlapping copies of a log count once."""
 
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,16 +8,12 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
 
 from kvscope.cli.errors import NO, CliError
-from kvscope.cli.files.documents import opened
+from kvscope.cli.files.logs import files_in, lines_of, record_in
 from kvscope.cli.output import count
 from kvscope.cli.usage.period import Period
 from kvscope.cli.usage.tally import Payer, Tally
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
-
-LONGEST_LINE = 1 << 24
-# Room for what kubectl, stern or a container runtime puts first, but not for the head of a line of vLLM's.
-_RECORD = re.compile(rb'\s*(?:[^\s{(]+\s+){0,3}(\{.*"event": ?"kvscope\.(?:request|held)".*)', re.DOTALL)
 
 
 class _Record(BaseModel):
@@ -77,13 +72,13 @@ def tally_records(
 
 def _distinct(paths: Sequence[Path], warnings: list[str]) -> Iterator[_Request | _Held]:
     seen: set[bytes] = set()
-    for path in _files(paths):
+    for path in files_in(paths):
         damaged, found = [], False
-        for number, line in enumerate(_lines(path), start=1):
-            if not (match := _RECORD.match(line.removeprefix(b"\xef\xbb\xbf"))):
+        for number, line in lines_of(path):
+            if not (text := record_in(line)):
                 continue
             try:
-                record = _EITHER.validate_json(match[1])
+                record = _EITHER.validate_json(text)
             except ValidationError:
                 damaged.append(number)
                 continue
@@ -101,18 +96,3 @@ def _distinct(paths: Sequence[Path], warnings: list[str]) -> Iterator[_Request |
             warnings.append(f"{path} has no record")
     if not seen:
         raise CliError("no record was found; give the engine's log as plain text, a record a line", code=NO)
-
-
-def _lines(path: Path) -> Iterator[bytes]:
-    with opened(path) as file:
-        while line := file.readline(LONGEST_LINE + 1):
-            if len(line) > LONGEST_LINE:
-                raise CliError(
-                    f"{path} has a line of over {LONGEST_LINE >> 20} MiB; give a log as plain text"
-                )
-            yield line
-
-
-def _files(paths: Sequence[Path]) -> Iterator[Path]:
-    for path in paths:
-        yield from sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]

@@ -1,3 +1,4 @@
+import gzip
 import json
 from typing import get_args
 
@@ -5,6 +6,7 @@ import pytest
 
 from kvscope.cli.explain import records
 from kvscope_runtime.contract.engine import Reason
+from kvscope_runtime.gate.access.call import Change
 from kvscope_runtime.gate.telemetry import explain as gate
 from tests.support.cli import kvscope
 
@@ -77,6 +79,43 @@ def test_every_reason_of_the_runtime_is_known():
     assert [r for r in (*get_args(Reason), "newer") if "does not know" in explain(reason=r)] == ["newer"]
 
 
+@pytest.mark.parametrize(
+    ("changed", "change", "cause", "remedy"),
+    [
+        ("system", "start", "its system prompt began differently", "Move what varies"),
+        ("system", "edited", "its system prompt was changed", "Keep the system prompt"),
+        ("tools", "key-order", "JSON keys in another order", "SortToolKeys"),
+        ("tools", "strict", "only in `strict`", "DropStrictFalse"),
+        ("messages[4]", "system-message", "messages[4] is a system message", "SystemRemindersAsUser"),
+        ("messages[2]", "edited", "messages[2] was changed", "only append"),
+        ("reasoning_effort", "edited", "another reasoning_effort", "Keep reasoning_effort the same"),
+    ],
+)
+def test_what_broke_the_prefix_is_named_with_its_remedy(changed, change, cause, remedy):
+    why, advice = explain(changed=changed, change=change, compared_with="r1").split("What would help")
+    assert ("this caller's request r1" in why, cause in why, remedy in advice) == (True, True, True)
+    assert "variant" not in advice
+
+
+def test_a_difference_from_a_public_prefix_may_be_declared():
+    text = explain(changed="tools", change="strict", also_changed=["thinking"], compared_with_prefix="agent")
+    assert "These differed too: thinking." in text
+    assert "add a variant with strict to the public prefix agent" in text
+
+
+def test_a_new_turn_needs_no_remedy_and_every_change_is_known():
+    text = explain(reason="diverged", matched_tokens=96, changed="messages[3]", change="new")
+    assert "Nothing broke: a new turn or question begins at messages[3]. Request" in text
+    changes = (*get_args(Change), "newer")
+    assert [c for c in changes if "does not know" in explain(changed="input[1]", change=c)] == ["newer"]
+
+
+def test_a_saved_log_may_be_compressed_and_an_endless_line_is_refused(tmp_path):
+    (tmp_path / "0.log.gz").write_bytes(gzip.compress(b"\xff\n" + json.dumps(RECORD).encode()))
+    assert kvscope("explain", "abc", "-f", str(tmp_path)).stdout.startswith("Miss")
+    assert "line 1: longer than" in kvscope("explain", "abc", "-f", "/dev/zero", code=2).stderr
+
+
 def test_json_holds_the_whole_record():
     (request,) = json.loads(explain("-o", "json", added_later=1))["requests"]
     assert request["record"] == RECORD | {"added_later": 1}
@@ -95,5 +134,5 @@ def test_a_saved_log_may_have_prefixes_crlf_a_bom_and_noise():
 
 
 def test_in_a_pods_log_a_record_is_a_whole_line():
-    line = json.dumps(RECORD).encode()
-    assert len(list(records.records_in([line, b"ERROR bad input " + line], "abc"))) == 1
+    line = json.dumps(RECORD)
+    assert len(list(records.records_in([line, "ERROR bad input " + line], "abc"))) == 1

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from kvscope.cli.simulate.trace import LONGEST_LINE, TraceError, read_trace
+from kvscope.cli.errors import CliError
+from kvscope.cli.files.logs import LONGEST_LINE
+from kvscope.cli.simulate.trace import read_trace
 
 
 @pytest.fixture
@@ -51,10 +53,10 @@ def test_the_longest_line_is_read_however_it_ends(tmp_path, end):
     path.write_bytes((line + end).encode())
     assert len(read_trace(path, block_size=4)) == 1
     path.write_bytes((line + " " + end).encode())
-    with pytest.raises(TraceError, match="line 1: longer than"):
+    with pytest.raises(CliError, match="line 1: longer than"):
         read_trace(path, block_size=4)
 
 
 def test_an_endless_line_is_refused():
-    with pytest.raises(TraceError, match="line 1: longer than"):
+    with pytest.raises(CliError, match="line 1: longer than"):
         read_trace(Path("/dev/zero"), block_size=4)

@@ -1,3 +1,5 @@
+import pytest
+
 from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.cli.top.scraping import Scrape, parse
 from kvscope.cli.top.usage import Occupancy, draw, usage_of
@@ -36,6 +38,25 @@ def test_traffic_adds_up_and_occupancy_is_the_fullest_pods():
     assert (busy.occupancy, idle.occupancy) == (Occupancy(800, None, 1600, 0, 2), Occupancy(limit=1600))
     row = " ".join(draw(usage)[2].plain.split())
     assert row == "a own 4 75% evicted 0.25s engine-full 800 - 1,600 █████░░░░░ 50%, 2 waiting"
+
+
+@pytest.mark.parametrize(
+    ("never", "before", "reused", "is_flagged"),
+    [(19, 1, 0, True), (19, 0, 0, False), (18, 2, 0, False), (20, 0, 1000, False)],
+)
+def test_a_tenant_whose_opening_never_repeats_is_flagged(never, before, reused, is_flagged):
+    page = parse(f"""
+kvscope_openings_total{{tenant="a",adapter="",seen="never"}} {never}
+kvscope_openings_total{{tenant="a",adapter="",seen="before"}} {before}
+kvscope_prefix_breaks_total{{tenant="a",adapter="",part="system",change="start"}} 17
+kvscope_prefix_breaks_total{{tenant="a",adapter="",part="tools",change="order"}} 1
+kvscope_reused_tokens_total{{tenant="a",adapter="",source="private"}} {reused}
+kvscope_recomputed_tokens_total{{tenant="a",adapter="",reason="cold"}} 1000
+""")
+    usage = usage_of("c", SHARING, Scrape(pods={"one": page}), since=None)
+    assert [tenant.opening_never_repeats for tenant in usage.tenants] == [is_flagged, False]
+    flag = "! a's opening never repeats: mostly system, change=start; see kvscope explain"
+    assert (draw(usage)[-1].plain == flag) == is_flagged
 
 
 def test_a_window_survives_pods_that_restart_go_come_or_were_not_read():
