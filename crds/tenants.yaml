@@ -125,6 +125,19 @@ spec:
                       type: object
                       additionalProperties:
                         type: string
+                    nestedClaims:
+                      description: Also read a dotted name in `claims`, such as `realm_access.roles`, as a path
+                        into the token.
+                      type: boolean
+                      default: false
+                    spaceSeparatedClaims:
+                      description: Those of `claims`, such as `scope`, whose value may be one of several words.
+                      items:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                      maxItems: 16
+                      type: array
                     jwksUri:
                       maxLength: 512
                       minLength: 1
@@ -154,6 +167,9 @@ spec:
                   x-kubernetes-validations:
                   - message: set jwks or jwksUri, not both
                     rule: '!(has(self.jwks) && has(self.jwksUri))'
+                  - message: spaceSeparatedClaims may list only names in claims, and never sub
+                    rule: '!has(self.spaceSeparatedClaims) || self.spaceSeparatedClaims.all(name, name != ''sub''
+                      && has(self.claims) && name in self.claims)'
                 maxItems: 16
                 type: array
               externalIDs:

@@ -56,6 +56,8 @@ BAD = [
     ("Adapter", "tenantSelector.matchExpressions", [{"key": "k", "operator": "NotIn"}], "[0]"),
     ("Tenant", "oidc", [OIDC | {"issuer": "http://issuer"}], "[0].issuer"),
     ("Tenant", "oidc", [OIDC | {"jwks": "{}", "jwksUri": "https://keys"}], "[0]"),
+    ("Tenant", "oidc", [OIDC | {"spaceSeparatedClaims": ["scope"]}], "[0]"),
+    ("Tenant", "oidc", [OIDC | {"claims": {"sub": "a"}, "spaceSeparatedClaims": ["sub"]}], "[0]"),
     ("Tenant", "externalIDs", ["a,b"], "[0]"),
     ("SharingPolicy", "scope", "Everyone", ""),
     ("SharingPolicy", "budget.limit", "150%", ""),

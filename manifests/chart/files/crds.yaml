@@ -1345,6 +1345,19 @@ spec:
                       type: object
                       additionalProperties:
                         type: string
+                    nestedClaims:
+                      description: Also read a dotted name in `claims`, such as `realm_access.roles`, as a path
+                        into the token.
+                      type: boolean
+                      default: false
+                    spaceSeparatedClaims:
+                      description: Those of `claims`, such as `scope`, whose value may be one of several words.
+                      items:
+                        maxLength: 512
+                        minLength: 1
+                        type: string
+                      maxItems: 16
+                      type: array
                     jwksUri:
                       maxLength: 512
                       minLength: 1
@@ -1374,6 +1387,9 @@ spec:
                   x-kubernetes-validations:
                   - message: set jwks or jwksUri, not both
                     rule: '!(has(self.jwks) && has(self.jwksUri))'
+                  - message: spaceSeparatedClaims may list only names in claims, and never sub
+                    rule: '!has(self.spaceSeparatedClaims) || self.spaceSeparatedClaims.all(name, name != ''sub''
+                      && has(self.claims) && name in self.claims)'
                 maxItems: 16
                 type: array
               externalIDs:
@@ -2648,6 +2664,19 @@ spec:
                             type: object
                             additionalProperties:
                               type: string
+                          nestedClaims:
+                            description: Also read a dotted name in `claims`, such as `realm_access.roles`, as a
+                              path into the token.
+                            type: boolean
+                            default: false
+                          spaceSeparatedClaims:
+                            description: Those of `claims`, such as `scope`, whose value may be one of several words.
+                            items:
+                              maxLength: 512
+                              minLength: 1
+                              type: string
+                            maxItems: 16
+                            type: array
                           jwksUri:
                             maxLength: 512
                             minLength: 1
@@ -2678,19 +2707,22 @@ spec:
                         x-kubernetes-validations:
                         - message: set jwks or jwksUri, not both
                           rule: '!(has(self.jwks) && has(self.jwksUri))'
+                        - message: spaceSeparatedClaims may list only names in claims, and never sub
+                          rule: '!has(self.spaceSeparatedClaims) || self.spaceSeparatedClaims.all(name, name !=
+                            ''sub'' && has(self.claims) && name in self.claims)'
                       maxItems: 16
                       type: array
                     tenantHeader:
                       description: The header in which the gateway names the Tenant, by name or by one of its `externalIDs`.
                       maxLength: 64
-                      pattern: ^[A-Za-z][-A-Za-z0-9]*$
+                      pattern: ^[A-Za-z][-_A-Za-z0-9]*$
                       type: string
                       x-kubernetes-validations:
                       - message: this header has another meaning; use one such as X-Tenant
                         rule: '!(self.lowerAscii() in [''authorization'', ''x-api-key'', ''host'', ''x-request-id''])'
                     principalHeader:
                       maxLength: 64
-                      pattern: ^[A-Za-z][-A-Za-z0-9]*$
+                      pattern: ^[A-Za-z][-_A-Za-z0-9]*$
                       type: string
                       x-kubernetes-validations:
                       - message: this header has another meaning; use one such as X-Tenant

@@ -29,7 +29,7 @@ from kvscope_runtime.contract.bundle import Eviction
 _RESERVED_HEADERS = ["authorization", "x-api-key", "host", "x-request-id"]
 Header = Annotated[
     str,
-    Field(max_length=64, pattern=r"^[A-Za-z][-A-Za-z0-9]*$"),
+    Field(max_length=64, pattern=r"^[A-Za-z][-_A-Za-z0-9]*$"),
     Rule(
         f"!(self.lowerAscii() in {_RESERVED_HEADERS})",
         lambda name: name.lower() not in _RESERVED_HEADERS,

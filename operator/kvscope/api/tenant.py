@@ -31,6 +31,10 @@ class Oidc(ApiModel):
     """A value that the token's `aud` must hold."""
     claims: dict[str, str] = Field({}, max_length=16)
     """Claims that must equal these values, or hold them when they are lists."""
+    nested_claims: bool = False
+    """Also read a dotted name in `claims`, such as `realm_access.roles`, as a path into the token."""
+    space_separated_claims: tuple[Text, ...] = Field((), max_length=16)
+    """Those of `claims`, such as `scope`, whose value may be one of several words."""
     jwks_uri: HttpsUrl | None = None
     """Where the issuer's keys are."""
     jwks: Annotated[str, Field(max_length=32768)] | None = None
@@ -44,6 +48,12 @@ _ONE_KEY_SOURCE = Rule(
     lambda o: o.jwks is None or o.jwks_uri is None,
     "set jwks or jwksUri, not both",
 )
+_SPLITS_ITS_CLAIMS = Rule(
+    "!has(self.spaceSeparatedClaims)"
+    " || self.spaceSeparatedClaims.all(name, name != 'sub' && has(self.claims) && name in self.claims)",
+    lambda o: all(name != "sub" and name in o.claims for name in o.space_separated_claims),
+    "spaceSeparatedClaims may list only names in claims, and never sub",
+)
 
 
 class Credentials(ApiModel):
@@ -51,7 +61,7 @@ class Credentials(ApiModel):
     """API keys, sent as `Authorization: Bearer` or `x-api-key`."""
     service_accounts: tuple[ServiceAccount, ...] = Field((), max_length=64)
     """Kubernetes ServiceAccounts, which send a projected token."""
-    oidc: tuple[Annotated[Oidc, _ONE_KEY_SOURCE], ...] = Field((), max_length=16)
+    oidc: tuple[Annotated[Oidc, _ONE_KEY_SOURCE, _SPLITS_ITS_CLAIMS], ...] = Field((), max_length=16)
     """OIDC tokens; each subject is one principal."""
 
 

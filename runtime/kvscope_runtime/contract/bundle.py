@@ -70,6 +70,9 @@ class TokenRule(Document):
     key_set: str
     claims: dict[str, str] = {}
     """Each must equal the token's claim, or be in it when that is a list."""
+    nested_claims: Annotated[bool, Needs(features.CLAIM_FORMS)] = False
+    """This and the next only add ways to match, so a pod that ignores them accepts fewer tokens."""
+    space_separated_claims: Annotated[tuple[str, ...], Needs(features.CLAIM_FORMS)] = ()
 
 
 class Tenant(Document):

@@ -120,7 +120,14 @@ class _Reader:
                 continue
             if name:
                 proofs.tokens.append(
-                    TokenRule(issuer=oidc.issuer, audience=oidc.audience, key_set=name, claims=oidc.claims)
+                    TokenRule(
+                        issuer=oidc.issuer,
+                        audience=oidc.audience,
+                        key_set=name,
+                        claims=oidc.claims,
+                        nested_claims=oidc.nested_claims,
+                        space_separated_claims=oidc.space_separated_claims,
+                    )
                 )
 
     def _check_room(self, name: str, oidc: Oidc, proofs: Proofs) -> None:

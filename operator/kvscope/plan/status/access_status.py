@@ -31,6 +31,8 @@ from kvscope_runtime.contract.encoding import digest_of, short
 from kvscope_runtime.contract.features import needed_by
 
 _MAX_CONFLICTS = 20
+_OF_ITS_SPEC = {"tokens": {"__all__": {"nested_claims", "space_separated_claims"}}}
+"""The generation covers these, and without them a Tenant's digest is what the first release gave it."""
 
 
 def access_statuses(
@@ -85,12 +87,17 @@ def _tenant_status(
     # A Group's epoch is left out, or one member's change would rewrite the status of all.
     seen = hashlib.sha256(repr((mark(tenant), tenant.metadata.generation)).encode())
     admitted = []
+    too_old = None
     for serving in servings:
         entry = serving.issue.roster.tenants.get(tenant.name)
         if entry and entry.scope:
             admitted.append(serving.cache.name)
             scope = serving.issue.scopes[entry.scope]
-            seen.update(f"{entry.model_dump_json()}{scope.kind}/{scope.policy}".encode())
+            seen.update(f"{entry.model_dump_json(exclude=_OF_ITS_SPEC)}{scope.kind}/{scope.policy}".encode())
+            needed = (feature for rule in entry.tokens for feature in needed_by(rule))
+            too_old = too_old or abilities.runtime_too_old(
+                needed, serving.fleet.ready_pods, image=world.defaults.runtime_image
+            )
     # Labels decide which adapters and gateways are open to it.
     seen.update(repr(sorted(tenant.metadata.labels.items())).encode())
     enforced = enforcement(
@@ -103,6 +110,8 @@ def _tenant_status(
         verdict = stalled("TooManyCredentials", credential_limit(full, tenant.name))
     elif unconfirmed and not enforced:
         verdict = unconfirmed
+    elif too_old:
+        verdict = too_old
     elif tenant.spec.suspend:
         verdict = ready("Suspended", "every Ready pod refuses this Tenant")
     elif admitted:

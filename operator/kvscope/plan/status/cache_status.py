@@ -85,7 +85,8 @@ def _verdict(serving: Serving, world: World) -> Verdict:
 def _runtime_too_old(serving: Serving, world: World) -> Verdict | None:
     bundles = [each.bundle for each in serving.issue.bundles.values()]
     policy = (document for bundle in bundles for document in (bundle, *bundle.public_prefixes))
-    needed = (feature for document in policy for feature in needed_by(document))
+    rules = (rule for bundle in bundles for gateway in bundle.gateways for rule in gateway.tokens)
+    needed = (feature for document in (*policy, *rules) for feature in needed_by(document))
     fleet, image = serving.fleet, world.defaults.runtime_image
     findings = [abilities.runtime_too_old(needed, fleet.ready_pods, image=image)]
     # Content concerns only the pods of its version, and may be what keeps them from being Ready.

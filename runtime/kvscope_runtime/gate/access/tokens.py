@@ -5,7 +5,6 @@ grow with the number of tenants. Each of these then counts only if its own key s
 """
 
 import contextlib
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,10 +13,10 @@ from typing import Any, Generic, TypeVar
 import jwt
 
 from kvscope_runtime.contract.bundle import TokenRule
+from kvscope_runtime.gate.access.claims import ANY, Claim, ClaimReader, texts, wanted_by
 from kvscope_runtime.gate.access.errors import Refusal
 
 Holder = TypeVar("Holder")
-Claim = tuple[str, str]
 
 # Never `none` or HMAC: a key set is public, so anyone could sign with a symmetric key in it.
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
@@ -25,7 +24,6 @@ MAX_NAME = 512
 CLOCK_SKEW = 30
 """Seconds by which `nbf` and `iat` may lie ahead. Expiry has no allowance."""
 _REMEMBERED = 4096
-_ANY: Claim = ("", "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,12 +47,14 @@ class TokenIndex(Generic[Holder]):
         self.misses: dict[str, float] = {}
         """`PodReport.key_misses`. Anyone can cause a miss, so nothing of the token is kept."""
         self._verified: dict[bytes, Verified[Holder]] = {}
-        self._rules: dict[tuple[str, str], dict[Claim, list[tuple[TokenRule, Holder]]]] = {}
-        uses = Counter(claim for rule, _ in rules for claim in rule.claims.items())
-        for rule, holder in rules:
-            rarest = min(rule.claims.items(), key=uses.__getitem__, default=_ANY)
+        self._rules: dict[tuple[str, str], dict[Claim, list[tuple[set[Claim], TokenRule, Holder]]]] = {}
+        entries = [(wanted_by(rule), rule, holder) for rule, holder in rules]
+        uses = Counter(claim for wanted, _, _ in entries for claim in wanted)
+        self._reader = ClaimReader(uses)
+        for wanted, rule, holder in entries:
+            rarest = min(wanted, key=uses.__getitem__, default=ANY)
             self._rules.setdefault((rule.issuer, rule.audience), {}).setdefault(rarest, []).append(
-                (rule, holder)
+                (wanted, rule, holder)
             )
 
     def verify(self, token: bytes, *, now: float) -> Verified[Holder] | None:
@@ -93,11 +93,11 @@ class TokenIndex(Generic[Holder]):
         return Verified(frozenset(holders), issuer, subject, expires) if holders else None
 
     def _matching(self, issuer: str, claims: dict[str, Any]) -> Iterator[tuple[TokenRule, Holder]]:
-        held = {(name, text) for name, value in claims.items() for text in _texts(value)}
-        for audience in _texts(claims.get("aud")):
+        held = self._reader.held_by(claims)
+        for audience in texts(claims.get("aud")):
             if by_claim := self._rules.get((issuer, audience)):
-                for claim in (_ANY, *held):
-                    yield from (pair for pair in by_claim.get(claim, ()) if pair[0].claims.items() <= held)
+                entries = (entry for claim in (ANY, *held) for entry in by_claim.get(claim, ()))
+                yield from ((rule, holder) for wanted, rule, holder in entries if wanted <= held)
 
     def _is_signed(self, token: bytes, header: dict[str, Any], rule: TokenRule, now: float) -> bool:
         algorithm = header.get("alg")
@@ -132,11 +132,3 @@ class TokenIndex(Generic[Holder]):
             and key.get("alg", header["alg"]) == header["alg"]
             and ("kid" not in header or key.get("kid", header["kid"]) == header["kid"])
         ]
-
-
-def _texts(value: object) -> set[str]:
-    """What a claim counts as. Booleans and integers match their JSON spelling."""
-    values = value if isinstance(value, list) else [value]
-    return {
-        item if isinstance(item, str) else json.dumps(item) for item in values if isinstance(item, (str, int))
-    }

@@ -123,6 +123,38 @@ def test_a_claim_may_be_a_list_or_a_boolean():
     assert refusal(strict, token(verified=False)) == (401, "credential_invalid")
 
 
+NESTED, SPLIT = {"nested_claims": True}, {"space_separated_claims": ("scope",)}
+
+
+@pytest.mark.parametrize(
+    ("name", "forms", "held", "accepted"),
+    [
+        ("realm_access.roles", NESTED, {"realm_access": {"roles": ["x", "chat"]}}, True),
+        ("realm_access.roles", NESTED, {"realm_access.roles": "chat"}, True),
+        ("access.app.example.roles", NESTED, {"access": {"app.example": {"roles": "chat"}}}, True),
+        ("realm_access.roles", NESTED, {"realm_access": {"roles": ["x"]}, "roles": "chat"}, False),
+        ("realm_access.roles", NESTED, {"realm_access": [{"roles": "chat"}]}, False),
+        ("realm_access.roles", NESTED, {"realm_access": {"roles": {"chat": True}}}, False),
+        ("realm_access.roles", {}, {"realm_access": {"roles": ["chat"]}}, False),
+        ("scope", SPLIT, {"scope": "openid  chat email"}, True),
+        ("scope", SPLIT, {"scope": ["chat"]}, True),
+        ("scope", SPLIT, {"scope": "chatter no,chat"}, False),
+        ("scope", NESTED, {"scope": "openid chat"}, False),
+    ],
+)
+def test_claims_are_read_nested_or_as_words_only_on_request(name, forms, held, accepted):
+    asked = rule(org="acme", **{name: "chat"})
+    # Another Tenant's request for both forms must not widen this one's rule.
+    other = rule(org="other", **{name: "chat"}).model_copy(update=NESTED | SPLIT)
+    both = policy(acme=asked.model_copy(update=forms), other=other)
+    if accepted:
+        assert caller(both, token(**held)).tenant == "acme"
+    else:
+        assert refusal(both, token(**held)) == (401, "credential_invalid")
+        assert refusal(policy(acme=asked), token(**held))[0] == 401  # As a pod that ignores the fields.
+    assert refusal(both, token(key=STRANGER, **held))[0] == 401
+
+
 @pytest.mark.parametrize(
     "changed",
     [

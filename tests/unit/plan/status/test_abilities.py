@@ -1,8 +1,11 @@
 """A field counts as enforced only on pods that say that they enforce it."""
 
-from kvscope.sandbox.resources import policy
+import json
+
+from kvscope.sandbox.resources import policy, resource
 from kvscope_runtime.contract import features
 from kvscope_runtime.contract.bundle import Budget
+from tests.unit.plan.access.test_sharing import KEYS
 
 
 def with_a_budget(sim):
@@ -55,3 +58,18 @@ def test_a_hybrid_models_capacity_shows_for_short_and_for_long_prompts(sim):
     sim.reports = {"blocks": 100, "block_size": 16, "most_tokens": 9000}
     capacity = sim.serve().status("CacheNamespace", "chat")["capacity"]
     assert capacity == {"blocks": 100, "blockSize": 16, "tokens": 1600, "mostTokens": 9000}
+
+
+def test_forms_of_claims_reach_pods_and_are_not_enforced_by_the_first_runtime(sim):
+    rule = {"issuer": "https://i", "audience": "a", "jwks": json.dumps(KEYS), "claims": {"a.b": "c"}}
+    rule |= {"nestedClaims": True, "spaceSeparatedClaims": ["a.b"]}
+    gateway = {"oidc": [rule | {"audience": "b"}], "tenantHeader": "x-team_id", "tenantSelector": {}}
+    sim.reports = {"features": set(features.ALL) - {features.CLAIM_FORMS}}
+    sim.serve("a").apply(resource("Tenant", "b", oidc=[rule])).settle()
+    (token,) = sim.bundles().bundle.tenants["b"].tokens
+    assert (token.nested_claims, token.space_separated_claims) == (True, ("a.b",))
+    assert [sim.status("Tenant", name)["reason"] for name in "ab"] == ["Enforced", "RuntimeTooOld"]
+    sim.patch("CacheNamespace", "chat", spec={"gateways": [gateway]}).settle()
+    assert "claimForms" in sim.status("CacheNamespace", "chat", "Stalled")["message"]
+    sim.reports = {"features": features.ALL}
+    assert sim.settle().status("Tenant", "b")["reason"] == "Enforced"
