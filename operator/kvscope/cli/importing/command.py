@@ -41,6 +41,7 @@ def import_(
 
     What cannot carry over is named on stderr. Keys and tokens are never printed.
     """
+    from kvscope.cli.files.writing import as_yaml
     from kvscope.cli.importing import inputs, resources
     from kvscope.cli.output import line, show, show_json
 
@@ -60,7 +61,7 @@ def import_(
     if output is Format.json:
         show_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
-        print(resources.as_yaml(objects), end="", flush=True)
+        print(as_yaml(objects), end="", flush=True)
     for result in results:
         notes = sorted(result.notes, key=lambda note: list(_STYLES).index(note.level))
         whose = f"{result.name}: " if len(results) > 1 else ""

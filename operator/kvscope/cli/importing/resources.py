@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import yaml
-
 from kvscope.api.cache_namespace import CacheNamespaceSpec
 from kvscope.api.engine import EngineSpec
 from kvscope.cli.errors import NO, CliError
 from kvscope.cli.files import documents, validation
+from kvscope.cli.files.writing import as_yaml
 from kvscope.cli.importing import content, credentials, engine, offload
 from kvscope.cli.importing.arguments import Arguments
 from kvscope.cli.importing.objects import Objects, name_from, unused
@@ -103,19 +102,3 @@ def _validate(objects: Objects) -> None:
         objects.server.note(
             "check", str(warning.field).removeprefix("spec.").partition("[")[0], warning.message
         )
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = "|" if "\n" in data else None if documents.is_plain_text(data) else "'"
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
-def as_yaml(manifests: Sequence[Manifest]) -> str:
-    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=1 << 20)
