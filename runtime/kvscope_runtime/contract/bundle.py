@@ -158,6 +158,7 @@ class Bundle(Document):
     eviction: Annotated[Eviction, Needs(features.ADAPTIVE_EVICTION)] = "LRU"
     public_share: float = 0.25
     """The most of the pool that public prefixes may pin."""
+    fingerprint_tokens: Annotated[int | None, Needs(features.FINGERPRINTS)] = None
     scopes: dict[str, Scope] = {}
     """By a name that outlives epochs: `tenant/<name>` or `group/<policy>`."""
     tenants: dict[str, Tenant] = {}

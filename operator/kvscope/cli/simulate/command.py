@@ -2,6 +2,7 @@
 
 import json
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,11 +10,12 @@ import typer
 
 from kvscope.cli.errors import CliError
 from kvscope.cli.group import CHECK
+from kvscope.cli.simulate import MOST_BLOCKS
 
 if TYPE_CHECKING:
     from kvscope_runtime.contract.bundle import Amount
 
-_MOST_BLOCKS = 1 << 22
+_sizing = partial(typer.Option, rich_help_panel="Recommending")
 
 
 class Eviction(StrEnum):
@@ -22,12 +24,26 @@ class Eviction(StrEnum):
 
 
 def simulate(
-    trace: Annotated[
-        Path,
-        typer.Argument(help="Mooncake's format: JSON lines with input_length and hash_ids.", metavar="TRACE"),
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            help="Saved logs whose records have fingerprints, or a trace in Mooncake's format; - for stdin.",
+        ),
     ],
-    block_size: Annotated[int, typer.Option(min=1, help="The tokens for which one hash id stands.")] = 512,
-    blocks: Annotated[int, typer.Option(min=1, max=_MOST_BLOCKS, help="The cache's size, in blocks.")] = 4000,
+    block_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="The tokens for which one of a trace's ids stands; 512 by default."),
+    ] = None,
+    blocks: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=MOST_BLOCKS, help="The cache's size: as in the records, or 4000, by default."
+        ),
+    ] = None,
+    cache: Annotated[
+        str | None, typer.Option(metavar="[NAMESPACE/]NAME", help="Read only this CacheNamespace's records.")
+    ] = None,
     model: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A model's folder, whose config.json gives its layers.")
     ] = None,
@@ -50,44 +66,84 @@ def simulate(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object in place of the table.")
     ] = False,
+    recommend: Annotated[
+        bool, _sizing("--recommend", help="Print sizes and budgets, as YAML, in place of the table.")
+    ] = False,
+    manifests: Annotated[
+        list[Path] | None, _sizing(metavar="PATH", help="Your own resources, to set them in. Repeatable.")
+    ] = None,
+    token_bytes: Annotated[
+        int | None,
+        _sizing(min=1, help="What a cached token takes over all devices; from --model by default."),
+    ] = None,
+    devices: Annotated[
+        int | None, _sizing(min=1, help="The devices that share a cache; from --manifests, or 1, by default.")
+    ] = None,
 ) -> None:
-    """Replay a trace through stock LRU, kvscope and the offline optimum, to size a cache and budgets."""
+    """Replay your traffic through stock LRU, kvscope and the offline optimum, to size a cache and budgets."""
+    from kvscope.cli.output import say
     from kvscope.cli.simulate import report
     from kvscope.cli.simulate.compare import Comparison
     from kvscope.cli.simulate.model import ModelError, read_layers
-    from kvscope.cli.simulate.trace import read_trace
+    from kvscope.cli.simulate.traffic import read_traffic
     from kvscope_runtime.contract.bundle import Budget
 
     if plot and plot.suffix.lower() not in report.PLOT_FORMATS:
         raise typer.BadParameter(f"must end in one of {', '.join(report.PLOT_FORMATS)}", param_hint="--plot")
     if plot and not plot.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {plot.parent}", param_hint="--plot")
+    if recommend:
+        own = {
+            "guaranteed": guaranteed,
+            "limit": limit,
+            "by-tenant": by_tenant,
+            "json": as_json,
+            "plot": plot,
+        }
+        _refuse(own | {"blocks": blocks}, "cannot be given with --recommend")
+    else:
+        _refuse({"manifests": manifests, "token-bytes": token_bytes, "devices": devices}, "needs --recommend")
     budget = Budget(guaranteed=_amount(guaranteed, "guaranteed"), limit=_amount(limit, "limit"))
     try:
         layers = read_layers(model) if model else None
-        prompts = read_trace(trace, block_size=block_size)
     except ModelError as error:
         raise CliError(str(error)) from None
+    traffic = read_traffic(paths, block_size=block_size, cache=cache)
+    recorded = traffic.recorded
+    for note in recorded.notes if recorded else ():
+        say(("warning: ", "yellow"), note)
     comparison = Comparison(
-        prompts,
-        block_size=block_size,
+        traffic.prompts,
+        block_size=traffic.block_size,
         tenants=tenants,
         eviction="LRU" if eviction is Eviction.LRU else "Adaptive",
         budget=budget,
         model=layers,
     )
+    if recommend:
+        from kvscope.cli.simulate.recommendation import recommendation
+
+        text = recommendation(comparison, traffic, manifests or (), token_bytes=token_bytes, devices=devices)
+        typer.echo(text, nl=False)
+        return
+    blocks = blocks or traffic.blocks
     reuse = comparison.at(blocks)
-    sizes = {min(max(int(blocks * 2**step), 1), _MOST_BLOCKS) for step in range(-3, 4)} if plot else ()
+    sizes = {min(max(int(blocks * 2**step), 1), MOST_BLOCKS) for step in range(-3, 4)} if plot else ()
     curve = [reuse if size == blocks else comparison.at(size) for size in sorted(sizes)]
     if as_json:
-        typer.echo(json.dumps(report.as_json(comparison, reuse, curve), indent=2))
+        typer.echo(json.dumps(report.as_json(comparison, reuse, curve, recorded), indent=2))
     else:
-        report.print_table(comparison, reuse, by_tenant=by_tenant)
+        report.print_table(comparison, reuse, recorded, by_tenant=by_tenant)
     if plot:
         try:
             report.plot(comparison, curve, plot, chosen=blocks)
         except OSError as error:
             raise CliError(f"Cannot write {plot}: {error.strerror}.") from None
+
+
+def _refuse(options: dict[str, object], why: str) -> None:
+    if given := next((name for name, value in options.items() if value), None):
+        raise typer.BadParameter(why, param_hint=f"--{given}")
 
 
 def _amount(text: str | None, field: str) -> "Amount | None":

@@ -3,13 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from kvscope.cli.simulate.replay import admit, visit_of
+from kvscope.cli.simulate.replay import Budgets, admit, visit_of
 from kvscope.cli.simulate.table import HashTable
 from kvscope.cli.simulate.trace import Prompt
 from kvscope_runtime.cache.checkpoints import Checkpoints, Piece
 from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.scoped import ScopedCache
-from kvscope_runtime.contract.bundle import Budget, Eviction
+from kvscope_runtime.contract.bundle import Eviction
 
 Held = list[dict[int, int]]
 """For each group, the request's blocks by their index."""
@@ -98,7 +98,7 @@ class ScopedList:
         prompts: Sequence[Prompt],
         *,
         eviction: Eviction,
-        budget: Budget | None,
+        budget: Budgets,
     ) -> None:
         self.table = HashTable()
         self._now = 0.0

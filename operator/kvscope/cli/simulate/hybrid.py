@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from kvscope.cli.simulate.free_lists import AnyFreeList, ScopedList, StockList
 from kvscope.cli.simulate.model import step_of
+from kvscope.cli.simulate.replay import Budgets
 from kvscope.cli.simulate.trace import Prompt
 from kvscope_runtime.cache.layout import Group, Layout
-from kvscope_runtime.contract.bundle import Budget, Eviction
+from kvscope_runtime.contract.bundle import Eviction
 
 
 def stock(prompts: Sequence[Prompt], *, blocks: int, layout: Layout) -> list[int]:
@@ -24,7 +25,7 @@ def kvscope(
     blocks: int,
     layout: Layout,
     eviction: Eviction = "Adaptive",
-    budget: Budget | None = None,
+    budget: Budgets = None,
 ) -> list[int]:
     free = ScopedList(blocks, layout, prompts, eviction=eviction, budget=budget)
     return [_run(prompt, layout, free, blocks) for prompt in prompts]

@@ -54,6 +54,9 @@ class _Config(BaseModel):
     head_dim: _Size | None = None
     num_global_key_value_heads: _Size | None = None
     global_head_dim: _Size | None = None
+    kv_lora_rank: _Size | None = None
+    qk_rope_head_dim: int = 0
+    max_position_embeddings: _Size | None = None
 
     state_heads: _Size | None = _either("linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
     state_head_dim: _Size | None = _either("linear_value_head_dim", "mamba_d_head", "mamba_head_dim")
@@ -95,6 +98,8 @@ class _Config(BaseModel):
 
     def token_bytes(self, kind: Kind) -> int:
         """Of one layer's keys and values, at 16 bits."""
+        if self.kv_lora_rank:
+            return 2 * (self.kv_lora_rank + self.qk_rope_head_dim)
         heads = self.num_key_value_heads or self.num_attention_heads
         size = self.head_dim or self.hidden_size // self.num_attention_heads or 1
         if kind == "full":
@@ -121,6 +126,9 @@ class ModelLayers:
     chunk: int = 0
     state_tokens: int = 0
     """How many tokens of attention take the room of one state. vLLM makes its blocks at least so large."""
+    token_bytes: int = 0
+    """Of a token in every group; 0 if the config does not say."""
+    context: int = 0
 
     def layout(self, block_size: int) -> Layout:
         """With the multiple of a trace's block that is nearest to the engine's."""
@@ -182,4 +190,12 @@ def _grouped(config: _Config) -> ModelLayers:
         weight = 1 if kind == "state" else max(config.token_bytes(kind) // unit, 1)
         kinds += [kind] * (-(-count // size) * weight)
     state = -(-config.state_bytes() // unit) if "state" in counts and len(counts) > 1 else 0
-    return ModelLayers(tuple(kinds), config.sliding_window or 0, config.attention_chunk_size or 0, state)
+    is_sized = "num_attention_heads" in config.model_fields_set and set(counts) != {"state"}
+    return ModelLayers(
+        tuple(kinds),
+        window=config.sliding_window or 0,
+        chunk=config.attention_chunk_size or 0,
+        state_tokens=state,
+        token_bytes=len(kinds) * size * unit if is_sized else 0,
+        context=config.max_position_embeddings or 0,
+    )

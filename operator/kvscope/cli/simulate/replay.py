@@ -5,7 +5,7 @@ A prompt that is larger than the cache, which vLLM would refuse, reuses and leav
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from kvscope.cli.simulate.table import HashTable
@@ -15,6 +15,9 @@ from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.scoped import ScopedCache
 from kvscope_runtime.contract.bundle import Budget, Eviction
 from kvscope_runtime.contract.engine import CachePolicy, ScopeRule, Stamp
+
+Budgets = Budget | Mapping[str, Budget] | None
+"""One for all, or each tenant's own."""
 
 
 def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:
@@ -44,7 +47,7 @@ def kvscope(
     blocks: int,
     block_size: int,
     eviction: Eviction = "Adaptive",
-    budget: Budget | None = None,
+    budget: Budgets = None,
 ) -> list[int]:
     """The cache that pods run, with each tenant as one scope under `budget`."""
     table, reused, now = HashTable(), [], 0.0
@@ -72,11 +75,12 @@ def kvscope(
 
 
 def admit(
-    cache: ScopedCache, prompts: Sequence[Prompt], *, eviction: Eviction, budget: Budget | None
+    cache: ScopedCache, prompts: Sequence[Prompt], *, eviction: Eviction, budget: Budgets
 ) -> dict[str | None, Stamp]:
     stamps = {one.tenant: Stamp(f"/{one.tenant}", f"tenant/{one.tenant}", "1", "") for one in prompts}
-    rule = ScopeRule("1", budget or Budget())
-    cache.configure(CachePolicy({stamp.scope: rule for stamp in stamps.values()}, eviction=eviction))
+    own = budget if isinstance(budget, Mapping) else dict.fromkeys(map(str, stamps), budget or Budget())
+    rules = {stamp.scope: ScopeRule("1", own[str(tenant)]) for tenant, stamp in stamps.items()}
+    cache.configure(CachePolicy(rules, eviction=eviction))
     return stamps
 
 

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvscope.cli.output import count
 from kvscope.cli.simulate.compare import Comparison, Reuse
+from kvscope.cli.simulate.records import Recorded
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 _MOST_TENANTS = 20
@@ -23,9 +25,11 @@ _LABELS = {
 }
 
 
-def as_json(comparison: Comparison, reuse: Reuse, curve: Sequence[Reuse]) -> dict[str, object]:
+def as_json(
+    comparison: Comparison, reuse: Reuse, curve: Sequence[Reuse], recorded: Recorded | None
+) -> dict[str, object]:
     summary: dict[str, object] = {name: getattr(reuse, name) for name in _LABELS} | {
-        "isolation_cost": reuse.unisolated - reuse.stock,
+        "isolation_cost": None if reuse.unisolated is None else reuse.unisolated - reuse.stock,
         "blocks": reuse.blocks,
         "block_size": comparison.block_size,
         "requests": comparison.requests,
@@ -34,6 +38,8 @@ def as_json(comparison: Comparison, reuse: Reuse, curve: Sequence[Reuse]) -> dic
         "too_large": reuse.too_large,
         "by_tenant": {name: asdict(one) for name, one in reuse.by_tenant.items()},
     }
+    if recorded:
+        summary |= {"recorded": recorded.reused, "pools": comparison.pools}
     if comparison.model:
         summary["model"] = asdict(comparison.model)
     if curve:
@@ -41,23 +47,29 @@ def as_json(comparison: Comparison, reuse: Reuse, curve: Sequence[Reuse]) -> dic
     return summary
 
 
-def print_table(comparison: Comparison, reuse: Reuse, *, by_tenant: bool) -> None:
+def print_table(comparison: Comparison, reuse: Reuse, recorded: Recorded | None, *, by_tenant: bool) -> None:
     console = Console(highlight=False, soft_wrap=True)
     console.print(
         f"{comparison.requests:,} requests, {comparison.prompt_tokens:,} prompt tokens, "
-        f"{len(reuse.by_tenant):,} tenants; {reuse.blocks:,} blocks of {comparison.block_size:,} tokens"
+        f"{count(len(reuse.by_tenant), 'scope' if recorded else 'tenant')}; "
+        f"{reuse.blocks:,} blocks of {comparison.block_size:,} tokens"
+        + (f" in each of {comparison.pools:,} pools" if comparison.pools > 1 else "")
     )
     if comparison.model:
         console.print(f"Groups of layers: {comparison.model}")
     table = _table("Cache", "Tokens reused", "Against salted stock")
     for name, label in _LABELS.items():
-        share = getattr(reuse, name)
-        table.add_row(label, f"{share:.1%}", f"{share / reuse.stock:.2f}x" if reuse.stock else "-")
+        if (share := getattr(reuse, name)) is not None:
+            table.add_row(label, f"{share:.1%}", f"{share / reuse.stock:.2f}x" if reuse.stock else "-")
     console.print(table)
-    console.print(
-        f"Isolation costs stock LRU {100 * (reuse.unisolated - reuse.stock):.1f} points. "
-        f"kvscope is at {100 * (reuse.kvscope - reuse.unisolated):+.1f} points against no isolation."
-    )
+    if recorded:
+        public = ", apart from public prefixes" if recorded.public else ""
+        console.print(f"The pods reused {recorded.reused:.1%}{public}, with {recorded.pool:,} tokens each.")
+    if reuse.unisolated is not None:
+        console.print(
+            f"Isolation costs stock LRU {100 * (reuse.unisolated - reuse.stock):.1f} points. "
+            f"kvscope is at {100 * (reuse.kvscope - reuse.unisolated):+.1f} points against no isolation."
+        )
     if reuse.too_large:
         console.print(
             f"Too large for this cache, and counted as misses: {reuse.too_large:,} of the requests."
@@ -94,8 +106,8 @@ def plot(comparison: Comparison, curve: Sequence[Reuse], path: Path, *, chosen: 
         ("unisolated", "#555555", "--"),  # Last, since it often lies on the one before.
     )
     for name, color, style in lines:
-        shares = [getattr(point, name) for point in curve]
-        axes.plot(sizes, shares, label=_LABELS[name], color=color, linestyle=style, marker="o", markersize=4)
+        if None not in (shares := [getattr(point, name) for point in curve]):
+            axes.plot(sizes, shares, label=_LABELS[name], color=color, linestyle=style, marker="o", ms=4)
     axes.axvline(chosen, color="#cccccc", zorder=0)
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])

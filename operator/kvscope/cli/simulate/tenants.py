@@ -16,6 +16,8 @@ def assign_tenants(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     """Deals whole conversations out in turn. A conversation is named by its first block after the system
     prompt, or by its very first where there is none.
     """
+    if all(prompt.tenant is not None for prompt in prompts):
+        return list(prompts)
     children: dict[int, set[int]] = defaultdict(set)
     for prompt in prompts:
         for parent, child in zip(prompt.blocks, prompt.blocks[1:], strict=False):

@@ -1,6 +1,6 @@
 """Reads a trace in Mooncake's format: one JSON object a line, with `input_length` and `hash_ids`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from kvscope.cli.errors import CliError
-from kvscope.cli.files.logs import lines_of
+from kvscope.cli.files.logs import files_in, lines_of
 
 _TOOL_CALLS = ("tool_calls", "function_call", "tool_use")
 """As OpenAI's API has said it, now and formerly, and as Anthropic's does."""
@@ -24,6 +24,8 @@ class Prompt:
     at: float = 0.0
     """Seconds since the trace began. Never less than those of the prompt before."""
     calls_tool: bool = False
+    pool: str = ""
+    """The pod and rank that served it."""
 
 
 class _Line(BaseModel):
@@ -58,18 +60,27 @@ class Numbering:
 
 
 def read_trace(path: Path, *, block_size: int) -> list[Prompt]:
+    return prompts_in(lines_in([path]), block_size=block_size)
+
+
+def lines_in(paths: Sequence[Path]) -> Iterator[tuple[str, str]]:
+    """Each after the words that say where it is."""
+    for path in files_in(paths):
+        for number, text in lines_of(path, newline=None):
+            yield f"{path}, line {number}", text
+
+
+def prompts_in(lines: Iterable[tuple[str, str]], *, block_size: int) -> list[Prompt]:
     numbering, prompts = Numbering(), []
     start, at = None, 0.0
-    for number, text in lines_of(path, newline=None):
-        line = _parse(text, block_size=block_size, where=f"{path}, line {number}")
+    for where, text in lines:
+        line = _parse(text, block_size=block_size, where=where)
         blocks = numbering.chain(line.hash_ids[: line.input_length // block_size])
         tenant = None if line.tenant is None else str(line.tenant)
         if (seconds := line.seconds) is not None:
             start = seconds if start is None else start
             at = max(at, round(seconds - start, 3))
         prompts.append(Prompt(line.input_length, blocks, tenant, at, line.finish_reason in _TOOL_CALLS))
-    if not prompts:
-        raise CliError(f"{path} has no requests. Each line should be a JSON object with hash_ids.")
     # A trace in which no time passes gets a request each second.
     return prompts if at else [replace(prompt, at=float(index)) for index, prompt in enumerate(prompts)]
 

@@ -96,6 +96,8 @@ class Call:
     on_first_outcome: "Callable[[Call, Outcome], None] | None" = field(default=None, repr=False)
     broke: Break | None = None
     opening_repeats: bool | None = None
+    fingerprints: dict[str, dict[str, object]] = field(default_factory=dict, repr=False)
+    """For each prompt, as in the record."""
     refusal: Refusal | None = None
     status: int | None = None
 

@@ -101,6 +101,12 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
             budget_wait_seconds=round(outcome.budget_wait_seconds, 4),
             block_size=pod.cache.stats and pod.cache.stats.block_size,
         )
+    if outcome and call.fingerprints and (stats := pod.cache.stats):
+        fields.update(
+            pool_tokens=stats.blocks * stats.block_size // (len(stats.ranks) or 1),
+            fingerprint_tokens=bundle.fingerprint_tokens,
+            fingerprints=[*call.fingerprints.values()],
+        )
     if broke := call.broke:
         fields.update(
             changed=broke.part,
@@ -120,6 +126,6 @@ def record_line(call: Call, pod: PodState) -> bytes:
 
 
 def span_attributes(call: Call, pod: PodState) -> dict[str, Any]:
-    """The record as it stands when an engine request ends, less what a span says itself."""
-    own = ("event", "time", "status", "duration_seconds")
+    """The record as it stands when an engine request ends, less what a span says itself or cannot hold."""
+    own = ("event", "time", "status", "duration_seconds", "fingerprints")
     return {f"kvscope.{name}": value for name, value in record(call, pod).items() if name not in own}
