@@ -229,8 +229,16 @@ Engine = Annotated[
         "maxCpuLoras needs maxLoras, and must not be below it",
     ),
     Rule(
-        "!has(self.nodes) || self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0",
-        lambda e: e.tensor_parallel_size * e.pipeline_parallel_size % e.nodes == 0,
+        "!has(self.nodes) || self.dataParallelSize > 1"
+        " || self.tensorParallelSize * self.pipelineParallelSize % self.nodes == 0",
+        lambda e: (
+            e.data_parallel_size > 1 or e.tensor_parallel_size * e.pipeline_parallel_size % e.nodes == 0
+        ),
         "nodes must divide tensorParallelSize times pipelineParallelSize; set pipelineParallelSize to nodes",
+    ),
+    Rule(
+        "!has(self.nodes) || self.dataParallelSize == 1 || self.dataParallelSize % self.nodes == 0",
+        lambda e: e.data_parallel_size == 1 or e.data_parallel_size % e.nodes == 0,
+        "each pod holds whole ranks; set dataParallelSize to a multiple of nodes, or to 1",
     ),
 ]

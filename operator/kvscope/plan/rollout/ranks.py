@@ -9,7 +9,7 @@ from kvscope.api.engine import EngineSpec, flag_name
 from kvscope.plan.core.verdicts import Blocked, stalled
 from kvscope.plan.rollout.flags import extra_flags, uses_of, value_of
 
-_OWN_ADDRESS = "ranks meet on the pod's loopback address, since they authenticate nobody"
+_OWN_ADDRESS = "kvscope chooses where ranks meet, since they authenticate nobody"
 _REFUSED_FLAGS = {
     "data-parallel-address": _OWN_ADDRESS,
     "data-parallel-rpc-port": _OWN_ADDRESS,
@@ -26,12 +26,6 @@ def check(spec: CacheNamespaceSpec) -> None:
 def _mistakes(engine: EngineSpec) -> Iterator[str]:
     if engine.data_parallel_size == 1:
         return
-    if engine.nodes > 1:
-        yield (
-            "spec.engine.dataParallelSize: ranks cannot span nodes, since vLLM would send salts and prompts "
-            "between pods unauthenticated; use replicas, or split one rank with tensorParallelSize and "
-            "pipelineParallelSize"
-        )
     flags = extra_flags(engine)
     if "data-parallel-size" in map(flag_name, engine.args):
         yield "spec.engine.args: remove --data-parallel-size, which contradicts spec.engine.dataParallelSize"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from kvscope_runtime.contract.pod import GROUP_PORT, WITHDRAW_SECONDS
 from kvscope_runtime.gate.group import breakup
-from kvscope_runtime.gate.group.line import Line, Order, Pulse, Stranger
+from kvscope_runtime.gate.group.line import Line, Order, Ports, Pulse, Stranger
 from kvscope_runtime.gate.lifecycle import life
 from kvscope_runtime.gate.state import PodState
 
@@ -26,20 +26,21 @@ class GroupLeader:
         self._lost = lost
         self._lines: dict[int, tuple[Line, str]] = {}
         self._changed = threading.Condition()
-        self._port: int | None = None
+        self._ports: Ports | None = None
 
-    def gather(self, host: str) -> int:
-        """Waits for every worker pod, and returns the port on which vLLM is to meet them."""
+    def gather(self, host: str) -> Ports:
+        """Waits for every worker pod."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, GROUP_PORT), family=family, dualstack_ipv6=host == "::")
         threading.Thread(target=self._accept, args=(listener,), name="kvscope-group", daemon=True).start()
         logger.info("Waiting for %d worker pod(s) to verify their files", self._nodes - 1)
         with self._changed:
             self._changed.wait_for(lambda: len(self._lines) == self._nodes - 1)
-            # Not a fixed one: a sidecar may have that, or the last run's connections may still hold it.
-            with socket.create_server(("", 0), family=family) as free:
-                self._port = int(free.getsockname()[1])
-            return self._port
+            # Not fixed ones: a sidecar may have those, or the last run's connections may still hold them.
+            with contextlib.ExitStack() as held:
+                free = [held.enter_context(socket.create_server(("", 0), family=family)) for _ in range(2)]
+                self._ports = Ports(*(each.getsockname()[1] for each in free))
+            return self._ports
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -69,7 +70,7 @@ class GroupLeader:
         with self._changed:
             if pulse.rank in self._lines:  # Its successor is the first to tell that a pod has gone.
                 self._drop(self._lines[pulse.rank][0], pulse.rank, ConnectionResetError())
-            if self._port is not None:
+            if self._ports is not None:
                 raise Stranger
             self._lines[pulse.rank] = (line, pulse.pod)
             self._hear(line, pulse)
@@ -82,7 +83,7 @@ class GroupLeader:
                 return
             _, name = self._lines.pop(rank)
             self._pod.group.workers = {n: held for n, held in self._pod.group.workers.items() if n != name}
-            if self._port is not None:
+            if self._ports is not None:
                 self._lost(name, error)
 
     def _is_member(self, line: Line, rank: int) -> bool:
@@ -104,7 +105,7 @@ class GroupLeader:
     def _order(self) -> Order:
         pod = self._pod
         return Order(
-            rendezvous_port=self._port,
+            ports=self._ports,
             adapters=pod.adapters.tickets,
             started=pod.life.started,
             ready=pod.is_ready(),

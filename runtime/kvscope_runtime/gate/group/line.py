@@ -5,7 +5,7 @@ import socket
 import struct
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvscope_runtime.contract.encoding import Document
 from kvscope_runtime.contract.pod import Progress
@@ -17,6 +17,13 @@ SILENCE = 60
 _LONGEST = 8 << 20
 
 D = TypeVar("D", bound=Document)
+
+
+class Ports(NamedTuple):
+    """Where vLLM's processes meet the leader's."""
+
+    workers: int
+    ranks: int
 
 
 class Pulse(Document):
@@ -33,7 +40,7 @@ class Pulse(Document):
 class Order(Document):
     """The leader's answer."""
 
-    rendezvous_port: int | None = None
+    ports: Ports | None = None
     """Set once every pod has joined."""
     adapters: dict[str, int] = {}
     """The revisions to hold, each with its ticket."""

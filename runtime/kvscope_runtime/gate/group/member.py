@@ -10,7 +10,7 @@ from collections.abc import Callable
 from kvscope_runtime.contract.pod import GROUP_PORT
 from kvscope_runtime.gate.group import breakup
 from kvscope_runtime.gate.group.holdings import Holdings
-from kvscope_runtime.gate.group.line import BEAT, Line, Order, Pulse, Stranger
+from kvscope_runtime.gate.group.line import BEAT, Line, Order, Ports, Pulse, Stranger
 from kvscope_runtime.gate.lifecycle import life, startup
 from kvscope_runtime.gate.state import PodState
 
@@ -39,19 +39,19 @@ class GroupMember:
         self._lost = lost
         self._order = Order()
 
-    def join(self) -> int:
-        """Waits until the group is whole, and returns the port on which vLLM meets the leader."""
+    def join(self) -> Ports:
+        """Waits until the group is whole."""
         logger.info("Waiting for the leader, pod %s, and its other worker pods", self._leader)
         while True:
             try:
-                line, port = self._try_to_join()
+                line, ports = self._try_to_join()
                 break
             except OSError as error:
                 startup.note_problem(self._pod, self._problem(error))
                 time.sleep(_RETRY)
         for work in (lambda: self._stay(line), self._hold):
             threading.Thread(target=work, name="kvscope-group", daemon=True).start()
-        return port
+        return ports
 
     def on_sigterm(self, *_: object) -> None:
         """The leader's open requests need this pod, so it goes when the leader has drained."""
@@ -59,16 +59,16 @@ class GroupMember:
             raise KeyboardInterrupt
         life.withdraw(self._pod)
 
-    def _try_to_join(self) -> tuple[Line, int]:
+    def _try_to_join(self) -> tuple[Line, Ports]:
         line = Line(socket.create_connection((self._address, GROUP_PORT), _CONNECT_SECONDS))
         with contextlib.ExitStack() as on_error:
             on_error.callback(line.close)
             line.authenticate(self._pod, leader=self._leader)
             startup.note_problem(self._pod, None)
-            while (port := self._beat(line).rendezvous_port) is None:
+            while (ports := self._beat(line).ports) is None:
                 time.sleep(BEAT)
             on_error.pop_all()
-        return line, port
+        return line, ports
 
     def _problem(self, error: OSError) -> str | None:
         where = f"Its leader, pod {self._leader}, at port {GROUP_PORT}"

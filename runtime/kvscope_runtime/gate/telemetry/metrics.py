@@ -4,7 +4,7 @@ Cardinality is bounded by `Labels`: past its cap, further tenants or scopes are 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -98,7 +98,7 @@ class Metrics(Collector):
         yield _family(CounterMetricFamily, "held_token_seconds", text, self.held.totals.copy(), ("scope",))
         yield from self._pod_metrics()
         if stats := self._pod.cache.stats:
-            yield from self._pool_metrics(stats)
+            yield from _with_ranks([self._pool_metrics(rank) for rank in stats.ranks or (stats,)])
 
     def _count(self, who: tuple[str, ...], outcome: Outcome) -> None:
         counts = self._counts
@@ -185,6 +185,18 @@ class Metrics(Collector):
         yield _gauges("scope_queued_requests", "Requests that wait for a full engine.", queued, "scope")
         text = "Guaranteed blocks lost to running requests."
         yield _family(CounterMetricFamily, "guarantee_breached_blocks", text, breached, ("scope",))
+
+
+def _with_ranks(pools: Sequence[Iterator[Metric]]) -> Iterator[Metric]:
+    """Each rank has a pool of its own. A pod with only one has no such label."""
+    for families in zip(*pools, strict=True):
+        if len(families) > 1:
+            families[0].samples = [
+                sample._replace(labels=sample.labels | {"rank": str(rank)})
+                for rank, family in enumerate(families)
+                for sample in family.samples
+            ]
+        yield families[0]
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:

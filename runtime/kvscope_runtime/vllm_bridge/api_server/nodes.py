@@ -7,12 +7,14 @@ import shutil
 import signal
 import socket
 from argparse import Namespace
+from functools import partial
 from typing import Any, NoReturn
 
 from kvscope_runtime.contract.pod import ENV_POD_ADDRESS
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.group.holdings import ADAPTERS_FOLDER, Holdings
 from kvscope_runtime.gate.group.leader import GroupLeader
+from kvscope_runtime.gate.group.line import Ports
 from kvscope_runtime.gate.group.member import GroupMember
 from kvscope_runtime.gate.lifecycle import failures
 from kvscope_runtime.gate.state import PodState
@@ -25,27 +27,29 @@ from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
 def lead(args: Namespace, *, pod: PodState, host: str) -> None:
     """Returns when every worker pod has verified its files, and is starting its own part of the engine."""
     address = _prepare()
-    _place(args, rank=0, address=address, port=GroupLeader(pod, nodes=args.nnodes).gather(host))
+    _place(args, rank=0, address=address, ports=GroupLeader(pod, nodes=args.nnodes).gather(host))
 
 
 def work(args: Namespace, *, pod: PodState, store: StoreView, leader: str, address: str) -> NoReturn:
     import vllm
     from vllm.entrypoints.cli import serve
 
-    def start_workers(config: Any, **options: Any) -> Any:
+    def start(name: str, vllm_config: Any, **options: Any) -> Any:
         signal.signal(signal.SIGTERM, member.on_sigterm)  # In place of vLLM's, which stops them at once.
-        settings.check_engine(config, pod.enforced.bundle.version.identity)
-        return executor(config, **options)
+        settings.check_engine(vllm_config, pod.enforced.bundle.version.identity)
+        return stock[name](vllm_config=vllm_config, **options)
 
     patches = Patches()
     try:
         patches.fits(hooks.HEADLESS)
     except DoesNotFit as error:
         raise releases.misfit(vllm.__version__, error) from error
-    executor = patches.wrap(hooks.HEADLESS, serve, "MultiprocExecutor", start_workers)
+    # vLLM starts the first for a part of the leader's rank, and the second for whole ranks.
+    starters = ("MultiprocExecutor", "CoreEngineProcManager")
+    stock = {name: patches.wrap(hooks.HEADLESS, serve, name, partial(start, name)) for name in starters}
     _prepare()
     member = GroupMember(pod, Holdings(store, ADAPTERS_FOLDER), leader=leader, address=address)
-    _place(args, rank=member.rank, address=address, port=member.join())
+    _place(args, rank=member.rank, address=address, ports=member.join())
     args.headless, args.api_server_count = True, 0
     serve.run_headless(args)
     raise SystemExit(f"vLLM's workers have stopped. {failures.root_cause()}")
@@ -83,6 +87,7 @@ def _prepare() -> str:
     return address
 
 
-def _place(args: Namespace, *, rank: int, address: str, port: int) -> None:
-    args.node_rank, args.master_addr, args.master_port = rank, address, port
+def _place(args: Namespace, *, rank: int, address: str, ports: Ports) -> None:
+    args.node_rank, args.master_addr = rank, address
+    args.master_port, args.data_parallel_rpc_port = ports
     args.distributed_executor_backend = "mp"

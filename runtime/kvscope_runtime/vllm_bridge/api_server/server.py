@@ -42,15 +42,16 @@ from kvscope_runtime.vllm_bridge.api_server import (
 from kvscope_runtime.vllm_bridge.api_server.frontend import VllmEngine
 from kvscope_runtime.vllm_bridge.api_server.proof import VllmProof, takes_media
 from kvscope_runtime.vllm_bridge.api_server.protocol import BoundedHeadProtocol
-from kvscope_runtime.vllm_bridge.compat import hooks, releases
+from kvscope_runtime.vllm_bridge.compat import hooks, releases, stores
 from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
 
 _write_record = partial(os.write, 1)  # vLLM puts a prefix on each line of sys.stdout.
 
 
 def run(args: Namespace, *, pod: PodState, metrics: Metrics, store: StoreView, scratch: Path) -> None:
-    step_in(pod=pod, metrics=metrics, store=store, scratch=scratch)
+    patches = step_in(pod=pod, metrics=metrics, store=store, scratch=scratch)
     try:
+        stores.keep_on_loopback(hooks.RANK_STORE, patches)
         uvloop.run(entry.run_server(args))
     except DoesNotFit as error:
         raise releases.misfit(vllm.__version__, error) from error

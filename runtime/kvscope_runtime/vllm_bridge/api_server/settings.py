@@ -159,6 +159,9 @@ def complete(args: Namespace, bundle: Bundle, *, store: StoreView, scratch: Path
     args.disable_uvicorn_access_log = True
     os.environ[wire.ENV_USER_EXTENSION] = args.worker_extension_cls or ""
     args.worker_extension_cls = WORKER_EXTENSION
+    if args.data_parallel_size > 1 and args.nnodes == 1:
+        os.environ[wire.ENV_LOCAL_RANKS] = "1"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if args.enable_lora:
         # An adapter's NaN must end its own request, and never the engine.
         os.environ |= {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "VLLM_RAISE_ON_LOGIT_NANS": "0"}

@@ -72,9 +72,19 @@ HEADLESS = Hook(
     "headless",
     "api_server",
     "a worker pod runs the engine that the identity describes, and outlasts its leader's open requests",
-    patches=("vllm.entrypoints.cli.serve:MultiprocExecutor(vllm_config)",),
+    patches=(
+        "vllm.entrypoints.cli.serve:MultiprocExecutor(vllm_config)",
+        "vllm.entrypoints.cli.serve:CoreEngineProcManager",
+    ),
     uses=("vllm.entrypoints.cli.serve:run_headless(args)",),
     only_for="the worker pods of a group",
+)
+RANK_STORE = Hook(
+    "rank-store",
+    "api_server",
+    "the store in which a pod's ranks meet is closed to the pod network",
+    patches=("vllm.distributed.utils:create_tcp_store(host, port, listen_socket)",),
+    only_for="several ranks in one pod",
 )
 GATE = Hook(
     "gate",
@@ -407,6 +417,13 @@ CPU_STAGES = Hook(
     patches=("runner.intermediate_tensors",),
     uses=("runner.model.make_empty_intermediate_tensors", "runner.max_num_tokens"),
     only_for="pipeline stages on a CPU",
+)
+EXPERT_STORE = Hook(
+    "expert-store",
+    "worker",
+    "the store in which the ranks' workers meet is closed to the pod network",
+    patches=("vllm.distributed.parallel_state:create_tcp_store(host, port, listen_socket)",),
+    only_for="several ranks in one pod, of a model with experts",
 )
 ZEROING = Hook(
     "zeroing",

@@ -4,10 +4,12 @@ torch opens a store on every address, whichever host it is given, and the store 
 writes to it in time could join the ranks' collectives.
 """
 
+import os
 import pkgutil
 import socket
 from typing import Any
 
+from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.hooks import Hook
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
@@ -21,5 +23,6 @@ def keep_on_loopback(hook: Hook, patches: Patches) -> None:
             port = listen_socket.getsockname()[1]
         return stock(host, port, listen_socket, **options)
 
-    module = pkgutil.resolve_name(hook.patches[0].partition(":")[0])
-    stock = patches.wrap(hook, module, "create_tcp_store", create)
+    if wire.ENV_LOCAL_RANKS in os.environ and patches.fits(hook):
+        module = pkgutil.resolve_name(hook.patches[0].partition(":")[0])
+        stock = patches.wrap(hook, module, "create_tcp_store", create)

@@ -30,6 +30,8 @@ BLOCKS_TO_ZERO = "kvscope_zero"
 """An attribute of a step's plan, which vLLM pickles whole for its workers."""
 ENV_USER_EXTENSION = "KVSCOPE_WORKER_EXTENSION"
 """Hands the workers the user's own `--worker-extension-cls`."""
+ENV_LOCAL_RANKS = "KVSCOPE_LOCAL_RANKS"
+"""Set if there are several data-parallel ranks, and all are in this pod."""
 
 _POLICY = TypeAdapter(CachePolicy)
 CACHE_STATS = TypeAdapter(CacheStats)

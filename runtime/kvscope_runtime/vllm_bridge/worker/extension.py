@@ -6,9 +6,10 @@ from typing import Any
 
 from vllm.distributed import get_pp_group
 
+from kvscope_runtime.contract.pod import ENV_LEADER
 from kvscope_runtime.gate.lifecycle import failures
 from kvscope_runtime.gate.sync.adapter_reach import REHEARSALS
-from kvscope_runtime.vllm_bridge.compat import releases, wire
+from kvscope_runtime.vllm_bridge.compat import hooks, releases, stores, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.worker import cpu_conv, cpu_lora, cpu_stages
 from kvscope_runtime.vllm_bridge.worker.logits import AdapterLogits
@@ -18,6 +19,8 @@ from kvscope_runtime.vllm_bridge.worker.zeroing import Zeroer
 _patches = Patches()
 if releases.mixes_up_adapters():
     cpu_lora.mend(_patches)
+_store_patches = Patches()
+stores.keep_on_loopback(hooks.EXPERT_STORE, _store_patches)
 
 # vLLM takes one extension, so the user's own becomes the base of this one.
 _theirs = os.environ.get(wire.ENV_USER_EXTENSION)
@@ -42,9 +45,11 @@ class Extension(_Base):  # type: ignore[misc]
             self.kvscope_rehearser.prove()
         if releases.mixes_up_adapters():
             cpu_lora.prove(_patches)
-        if self.parallel_config.node_rank:  # The self-test ends here, and nothing else tells a worker pod.
+        if ENV_LEADER in os.environ:  # The self-test ends here, and nothing else tells a worker pod.
             failures.stop_quoting()
-        return wire.HOOKS.dump_json(_patches.missing(()))
+        # Without experts, vLLM tells each rank that it is the only one, and their workers never meet.
+        meeting = _store_patches.missing(()) if self.parallel_config.data_parallel_size > 1 else []
+        return wire.HOOKS.dump_json([*_patches.missing(()), *meeting])
 
     def kvscope_rehearse(self, folder: str, tokens: int) -> bytes:
         return REHEARSALS.dump_json(self.kvscope_rehearser.rehearse(folder, tokens=tokens))
