@@ -177,6 +177,7 @@ def _reuse() -> list[list[Json]]:
 
 def _budgets() -> list[list[Json]]:
     pool = _sum("cache_blocks")
+    running = f"sum by (namespace, pod, engine) (vllm:num_requests_running{{{_CACHE}}})"
     return [
         [heading("Occupancy and budgets")],
         [
@@ -189,6 +190,12 @@ def _budgets() -> list[list[Json]]:
                 },
                 unit="percentunit",
                 stacking="normal",
+            ),
+            graph(
+                "Running requests in each pool",
+                "A pool is a pod's, a group's or a data-parallel rank's. One that stays above the rest has "
+                "the busiest conversations.",
+                {"{{pod}}, rank {{engine}}": f"topk(10, {running})"},
             ),
             graph(
                 "Occupancy against limit",
@@ -243,6 +250,11 @@ def _control() -> list[list[Json]]:
                 "Each version has a cache of its own.",
                 {_NAME + " version {{version}}": _sum("engine_info", f"{_EACH}, version")},
                 stacking="normal",
+            ),
+            graph(
+                "Groups",
+                "For engines that span several pods: 1 while all of a group's pods are Ready.",
+                {"{{leader}}": f"min by (namespace, leader) (kvscope_group_pod_ready{{{_CACHE}}})"},
             ),
             table(
                 "Conditions that need a look",

@@ -102,6 +102,7 @@ def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unkno
             old.cache.spec.rollout.pinned_version if old else None,
             new.cache.spec.rollout.pinned_version if new else None,
         ),
+        nodes=(old.cache.spec.engine.nodes if old else 1, new.cache.spec.engine.nodes if new else 1),
         admitted=sorted(set(will) - set(was)),
         refused=sorted(set(was) - set(will)),
     )
@@ -141,7 +142,7 @@ def _roll(old: Serving | None, new: Serving, unknown: list[Unknown]) -> RollDiff
     new_version = current is None or current.version.digest != roll.version.digest
     # Going back to a record whose pods still run keeps those pods.
     returns = new_version and any(record.digest == roll.digest for record in new.fleet.history.records)
-    pods = [pod for pod in new.fleet.pods if not pod.child.terminating]
+    pods = [pod for pod in new.fleet.all_pods if not pod.child.terminating]
     kept = sum(returns and pod.identity == short(roll.version.digest) for pod in pods)
     return RollDiff(roll.version.number, new_version, roll.cause, len(pods) - kept, new.pending is not None)
 
@@ -186,7 +187,7 @@ def _settings(old: Serving, new: Serving, before: Bundle, after: Bundle) -> Iter
     yield from _dropped_names(before.served_names, after.served_names)
     was, will = (each.version.identity.get(DATA_PARALLEL_SIZE, "1") for each in (before, after))
     if was != will:
-        yield f"each pod's ranks go from {was} to {will}; each has a pool, and budgets apply in each"
+        yield f"each replica's ranks go from {was} to {will}; each has a pool, and budgets apply in each"
     kept = {prefix.name for prefix in after.public_prefixes}
     yield from (f"the prefix {p.name} is private again" for p in before.public_prefixes if p.name not in kept)
     if old.cache.spec.gateways != new.cache.spec.gateways or before.gateways != after.gateways:

@@ -60,6 +60,8 @@ class CacheDiff:
     replicas: tuple[int, int]
     pinned_version: tuple[int | None, int | None]
     """Before and after, as `replicas`."""
+    nodes: tuple[int, int] = (1, 1)
+    """The pods of each replica."""
     roll: RollDiff | None = None
     cold: list[Cold] = field(default_factory=list)
     new_sharing: list[NewSharing] = field(default_factory=list)

@@ -39,7 +39,7 @@ def _cache(cache: CacheDiff) -> list[Part]:
 
 
 def _effects(cache: CacheDiff) -> Iterator[tuple[str, str, str]]:
-    was, will = cache.replicas
+    was, will = map(_pods, cache.replicas, cache.nodes)
     for sharing in cache.new_sharing:
         yield "Shares", "bold red", _sharing(sharing)
     if cache.roll and cache.action == "update":
@@ -56,6 +56,10 @@ def _effects(cache: CacheDiff) -> Iterator[tuple[str, str, str]]:
     if cache.refused:
         yield "Refuses", "red", listing(cache.refused, most=_NAMES)
     yield from (("Also", "", text) for text in cache.other)
+
+
+def _pods(replicas: int, nodes: int) -> str:
+    return f"{count(replicas, 'group')} of {nodes}" if replicas and nodes > 1 else str(replicas)
 
 
 def _pin(was: int | None, will: int | None) -> str:

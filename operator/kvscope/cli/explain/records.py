@@ -100,7 +100,8 @@ async def search(cluster: Cluster, request_id: str, *, cache: str | None) -> Sea
     wanted = (
         f"{names.CACHE_NAMESPACE}={checked_name(cache, 'CacheNamespace')}" if cache else names.CACHE_NAMESPACE
     )
-    result = Search(pods=await cluster.list("Pod", selector=f"{wanted},{names.IDENTITY}"))
+    # A group's worker pods have no cache of their own, and write no records.
+    result = Search(pods=await cluster.list("Pod", selector=f"{wanted},{names.IDENTITY},!{names.WORKER}"))
     if not result.pods:
         whose = f"of {cache} " if cache else ""
         raise CliError(

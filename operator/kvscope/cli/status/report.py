@@ -38,6 +38,8 @@ class PodView:
     phase: str
     restarts: int
     created: str
+    workers: list["PodView"] = field(default_factory=list)
+    """The other pods of the group that it leads."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class CacheView:
     model_revision: str | None
     pending: dict[str, Any] | None
     replicas: int
+    nodes: int
+    """The pods of each replica."""
     ranks: int
     capacity_tokens: int | None
     """Of each rank."""
@@ -137,6 +141,7 @@ def _findings(resource: Resource) -> Iterator[Standing]:
 
 def _cache(cache: CacheNamespace, world: World) -> CacheView:
     status, fleet, model = cache.status, Fleet(cache, world), cache.spec.model_ref.name
+    engine = (fleet.history.current or cache.spec).engine
     return CacheView(
         namespace=world.namespace,
         name=cache.name,
@@ -147,7 +152,8 @@ def _cache(cache: CacheNamespace, world: World) -> CacheView:
         model_revision=status.model_revision,
         pending=status.pending.dump() if status.pending else None,
         replicas=cache.spec.replicas,
-        ranks=(fleet.history.current or cache.spec).engine.data_parallel_size,
+        nodes=engine.nodes,
+        ranks=engine.data_parallel_size,
         capacity_tokens=status.capacity.tokens if status.capacity else None,
         endpoint=status.endpoint,
         model=_model(model, world),
@@ -199,11 +205,13 @@ def _policies(cache: CacheNamespace, world: World) -> Iterable[PolicyView]:
 
 def _pod(pod: ServingPod, fleet: Fleet) -> PodView:
     child = pod.child
+    is_worker = bool(child.label(names.WORKER))
     state: State = "waiting"
     if child.terminating:
         phase = "Draining"
     elif pod.ready:
-        state, phase = ("ready", "Ready") if child.label(names.SERVING) == "true" else ("stalled", "Fenced")
+        is_fenced = not is_worker and child.label(names.SERVING) != "true"
+        state, phase = ("stalled", "Fenced") if is_fenced else ("ready", "Ready")
     elif trouble := health.pod_trouble(child):
         state, phase = "stalled", trouble.reason
     else:
@@ -216,4 +224,5 @@ def _pod(pod: ServingPod, fleet: Fleet) -> PodView:
         phase=phase,
         restarts=sum(container["restartCount"] for container in child.status.get("containerStatuses", ())),
         created=child.manifest["metadata"]["creationTimestamp"],
+        workers=[] if is_worker else [_pod(worker, fleet) for worker in fleet.workers_of(pod)],
     )

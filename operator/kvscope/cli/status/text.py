@@ -59,12 +59,13 @@ def _row(state: State, kind: str, name: str, *facts: str | None) -> Text:
 
 def _tree(cache: CacheView, *, namespaces: bool) -> Branch:
     ready = sum(pod.phase in ("Ready", "Fenced") for pod in cache.pods)
+    unit = f"groups of {cache.nodes} pods" if cache.nodes > 1 else "pods"
     each = "a rank" if cache.ranks > 1 else "each"
     label = _row(
         cache.state,
         "CacheNamespace",
         _name(cache.namespace, cache.name, namespaces),
-        f"{ready}/{cache.replicas} pods Ready",
+        f"{ready}/{cache.replicas} {unit} Ready",
         f"{cache.ranks} ranks in each" if cache.ranks > 1 else None,
         f"{cache.capacity_tokens:,} tokens of cache {each}" if cache.capacity_tokens else None,
         cache.endpoint,
@@ -110,11 +111,12 @@ def _versions(cache: CacheView) -> list[Branch]:
     for number in sorted(numbers, key=lambda number: (number != cache.version, -(number or 0))):
         about = f"{cache.model_revision}  {cache.identity}" if number == cache.version else "being replaced"
         label = line("Version ", (str(number or "?"), "bold"), f"  {abridged(about)}")
-        branches.append(Branch(label, [Branch(_pod(pod)) for pod in cache.pods if pod.version == number]))
+        branches.append(Branch(label, [_pod(pod) for pod in cache.pods if pod.version == number]))
     return branches
 
 
-def _pod(pod: PodView) -> Text:
+def _pod(pod: PodView, kind: str = "Pod") -> Branch:
     phase = "out of the Service until it confirms the policy" if pod.phase == "Fenced" else pod.phase
     restarts = count(pod.restarts, "restart") if pod.restarts else None
-    return _row(pod.state, "Pod", pod.name, phase, f"{age(pod.created)} old", restarts)
+    label = _row(pod.state, kind, pod.name, phase, f"{age(pod.created)} old", restarts)
+    return Branch(label, [_pod(worker, "Worker pod") for worker in pod.workers])

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
+from dataclasses import replace
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -35,10 +36,12 @@ class Meter:
             self._world = await self._cluster.world("Pod")
         usages = []
         for cache in self._cluster.caches(self._world, self._name):
-            pods = [pod.child for pod in Fleet(cache, self._world).ready_pods]
-            now = await scrape(self._cluster, pods, direct=self._direct)
+            fleet = Fleet(cache, self._world)
+            now = await scrape(self._cluster, [pod.child for pod in fleet.ready_pods], direct=self._direct)
             sharing = decide_sharing(cache, self._world)
-            usages.append(usage_of(cache.name, sharing, now, since=self._baseline(cache.name, now)))
+            usage = usage_of(cache.name, sharing, now, since=self._baseline(cache.name, now))
+            workers = max((len(fleet.workers_of(pod)) for pod in fleet.ready_pods), default=0)
+            usages.append(replace(usage, nodes=1 + workers))
         return usages
 
     def _baseline(self, cache: str, now: Scrape) -> Scrape | None:

@@ -61,7 +61,9 @@ class Usage:
     tenants: list[TenantUsage]
     unread_pods: dict[str, str]
     ranks: int = 1
-    """In each pod. Each has a pool."""
+    """In each pod or group. Each has a pool."""
+    nodes: int = 1
+    """Above 1, `pods` counts groups of so many."""
 
 
 def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) -> Usage:
@@ -174,7 +176,8 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
     header: tuple[str, ...] = ("TENANT", "SCOPE", "REQUESTS", "REUSED", "MOSTLY MISSED", "QUEUED")
     header += ("HELD", "GUARANTEED", "LIMIT", "FULL")
     rows = [_row(tenant, usage.pool_tokens) for tenant in usage.tenants[:most]]
-    pools = count(usage.pods, "pod") + (f" with {usage.ranks} ranks" if usage.ranks > 1 else "")
+    pools = count(usage.pods, "pod" if usage.nodes == 1 else "group")
+    pools += f" with {usage.ranks} ranks" if usage.ranks > 1 else ""
     rest = len(usage.tenants) - len(rows)
     return [
         line(title, f"  {pools} of {usage.pool_tokens:,} tokens{public}  {traffic} {period}"),

@@ -107,3 +107,11 @@ def test_offline_without_a_cluster_takes_everything_as_new_and_passes_no_gate(di
     assert (found["chat"]["admitted"], found["problems"]) == (list("abc"), [])
     assert found["chat"]["newSharing"][0]["parties"] == [["a"], ["b"]]
     assert "everything is taken as new" in found["unknown"][0]["message"]
+
+
+def test_groups_are_counted_and_a_roll_restarts_all_of_their_pods(diff):
+    engine = {"nodes": 2, "pipelineParallelSize": 2}
+    grouped = edited(chat={"engine": engine})
+    assert "2 → 2 groups of 2" in diff(grouped, text=True)
+    found = diff(edited(chat={"engine": engine | {"dtype": "float16"}}), against=grouped)["chat"]
+    assert (found["nodes"], found["roll"]["podsRestarted"]) == ([2, 2], 4)
