@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-groups test-layouts test-gpu test-floors review-vllm lint generate release pins
+.PHONY: install demo test test-quick test-requests test-speculation test-groups test-ranks test-layouts test-gpu test-floors review-vllm lint generate release pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -34,6 +34,10 @@ test-speculation: install
 # Engines over two pods: verify, a killed and an evicted worker pod, a scale-down and a roll.
 test-groups: install
 	KVSCOPE_TEST_GROUPS=1 $(RUN) pytest tests/e2e/test_groups.py $(ARGS)
+
+# Two data-parallel ranks, in one pod and in two, with and without experts.
+test-ranks: install
+	KVSCOPE_TEST_RANKS=1 $(RUN) pytest $(or $(ARGS),tests/engine/test_ranks.py tests/engine/test_experts.py tests/e2e/test_ranks.py)
 
 # The scheduler's property test over every layout, speculative method and scheduler, on the oldest and newest vLLM.
 test-layouts: install

@@ -3,10 +3,8 @@ import os
 import pytest
 
 from kvscope.sandbox.engine import engine_python
-from kvscope.sandbox.hub import Hub
-from kvscope.sandbox.resources import resource
 from kvscope.sandbox.sandbox import Sandbox
-from tests.e2e.site import ADAPTER, CACHE, MODEL, START_TIMEOUT, Site
+from tests.e2e.site import serving
 from tests.support.cluster import Cluster
 
 
@@ -30,17 +28,5 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="package")
 def site(cluster):
     """Serving with one pod. A test may roll it to a new version, and leaves it serving with one pod."""
-    with Hub(cluster.host) as hub, cluster.namespace("serving") as kubectl:
-        site = Site(cluster, kubectl, hub)
-        site.commit(MODEL)
-        site.commit(ADAPTER)
-        kubectl.apply(
-            site.cache_namespace(),
-            resource(
-                "Adapter", ADAPTER, modelRef={"name": MODEL}, source=site.source(ADAPTER), interval="1h"
-            ),
-            resource("Model", MODEL, source=site.source(MODEL), interval="1h"),
-        )
-        kubectl.wait_ready(f"cachenamespace/{CACHE}", f"adapter/{ADAPTER}", timeout=START_TIMEOUT)
-        site.settle(version=1)
+    with serving(cluster, "serving") as site:
         yield site

@@ -1,15 +1,20 @@
 """One namespace that serves the tiny model and an adapter, and the means to call and change it."""
 
+import contextlib
 import itertools
 import json
+import os
 import secrets
+import subprocess
+import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import openai
 import pytest
 
 from kvscope.sandbox import observing, resources
+from kvscope.sandbox.hub import Hub
 from tests.support import reference
 from tests.support.cluster import merged
 from tests.support.models import tiny_adapter, tiny_model
@@ -86,13 +91,14 @@ class Site:
         return self.kubectl.get(f"cachenamespace/{CACHE}")["status"]
 
     def settle(self, *, version, pods=1):
-        """Waits until just so many pods run, all Ready and of this version."""
+        """Waits until just so many pods or groups run, all Ready and of this version."""
 
         def settled():
             cache = self.kubectl.get(f"cachenamespace/{CACHE}")
             assert observing.is_ready(cache), observing.condition(cache)
             assert cache["status"]["version"] == version
-            return [observing.is_ready(pod) for pod in self.pods()] == [True] * pods
+            nodes = cache["spec"]["engine"].get("nodes", 1)
+            return [observing.is_ready(pod) for pod in self.pods()] == [True] * pods * nodes
 
         eventually(settled, timeout=START_TIMEOUT, interval=1)
         self.url = observing.service_url(self.kubectl, CACHE)
@@ -106,6 +112,20 @@ class Site:
 
     def restarts(self):
         return observing.restarts(self.kubectl, CACHE)
+
+    def kvscope(self, *arguments, **env):
+        where = ["-n", self.kubectl.namespace, "--kubeconfig", self.kubectl.kubeconfig]
+        path = f"{self.kubectl.program.parent}{os.pathsep}{os.environ['PATH']}"
+        command = [sys.executable, "-m", "kvscope", *arguments, *where]
+        done = subprocess.run(command, env=os.environ | env | {"PATH": path}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def verify(self, *flags):
+        """The targets in the report of `kvscope verify`, which must pass, for two new Tenants."""
+        keys = {f"KEY_{number}": self.keys[tenant] for number, tenant in enumerate(self.admitted(2))}
+        flags += tuple(f"--key-env={name}" for name in keys)
+        return json.loads(self.kvscope("verify", CACHE, "--trials=30", "--json", *flags, **keys))["targets"]
 
     def tenants(self, count):
         """New Tenants that no policy selects yet."""
@@ -143,6 +163,25 @@ class Site:
             reason=raw.headers["Cache-Status"].partition("detail=")[2],
             request_id=raw.headers["X-Request-Id"],
         )
+
+
+@contextlib.contextmanager
+def serving(cluster, purpose, **spec):
+    """A Site in a namespace of its own, once its model and adapter are served. `spec` adds to the usual."""
+    spec = merged(cluster.spec, spec)
+    with Hub(cluster.host) as hub, cluster.namespace(purpose) as kubectl:
+        site = Site(replace(cluster, spec=spec), kubectl, hub)
+        site.commit(MODEL)
+        site.commit(ADAPTER)
+        sources = {name: {"source": site.source(name), "interval": "1h"} for name in (MODEL, ADAPTER)}
+        kubectl.apply(
+            site.cache_namespace(),
+            resources.resource("Adapter", ADAPTER, modelRef={"name": MODEL}, **sources[ADAPTER]),
+            resources.resource("Model", MODEL, **sources[MODEL]),
+        )
+        kubectl.wait_ready(f"cachenamespace/{CACHE}", f"adapter/{ADAPTER}", timeout=START_TIMEOUT)
+        site.settle(version=1, pods=spec.get("replicas", 1))
+        yield site
 
 
 def records(log):

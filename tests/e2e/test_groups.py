@@ -1,11 +1,8 @@
 """Engines that span two pods. They start a dozen pods in all, so only `make test-groups` runs them."""
 
 import contextlib
-import dataclasses
 import json
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,33 +10,18 @@ import pytest
 
 from kvscope.api import names
 from kvscope.sandbox import observing
-from kvscope.sandbox.hub import Hub
-from kvscope.sandbox.resources import resource
-from tests.e2e.site import ADAPTER, CACHE, MODEL, START_TIMEOUT, Site, new_prompt
+from tests.e2e.site import ADAPTER, MODEL, START_TIMEOUT, new_prompt, serving
 from tests.e2e.test_traffic import steady_traffic
-from tests.support.cluster import merged
+from tests.support.monitoring import DASHBOARD, interpolate, prometheus
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif("KVSCOPE_TEST_GROUPS" not in os.environ, reason="run make test-groups")
 
 
-class Groups(Site):
-    def settle(self, *, version, pods):
-        """`pods` counts groups, as `replicas` does."""
-        super().settle(version=version, pods=2 * pods)
-
-    def pairs(self):
-        """Each leader with its worker pod."""
-        pods = {(labels(pod).get(names.POD_GROUP), names.WORKER in labels(pod)): pod for pod in self.pods()}
-        return [(pod, pods[group, True]) for (group, is_worker), pod in pods.items() if not is_worker]
-
-    def kvscope(self, *arguments, **env):
-        where = ["-n", self.kubectl.namespace, "--kubeconfig", self.kubectl.kubeconfig]
-        path = f"{self.kubectl.program.parent}{os.pathsep}{os.environ['PATH']}"
-        command = [sys.executable, "-m", "kvscope", *arguments, *where]
-        done = subprocess.run(command, env=os.environ | env | {"PATH": path}, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+def pairs(site):
+    """Each leader with its worker pod."""
+    pods = {(labels(pod).get(names.POD_GROUP), names.WORKER in labels(pod)): pod for pod in site.pods()}
+    return [(pod, pods[group, True]) for (group, is_worker), pod in pods.items() if not is_worker]
 
 
 def labels(pod):
@@ -56,23 +38,8 @@ def url(pod):
 
 @pytest.fixture(scope="module")
 def groups(cluster):
-    given = cluster.spec.get("engine", {}).get("env", ())
-    env = [each for each in given if each["name"] not in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")]
-    engine = {"nodes": 2, "pipelineParallelSize": 2, "env": env}
-    spec = merged(cluster.spec, {"engine": engine, "replicas": 2, "rollout": {"drainTimeout": "10m"}})
-    with Hub(cluster.host) as hub, cluster.namespace("groups") as kubectl:
-        site = Groups(dataclasses.replace(cluster, spec=spec), kubectl, hub)
-        site.commit(MODEL)
-        site.commit(ADAPTER)
-        kubectl.apply(
-            site.cache_namespace(),
-            resource(
-                "Adapter", ADAPTER, modelRef={"name": MODEL}, source=site.source(ADAPTER), interval="1h"
-            ),
-            resource("Model", MODEL, source=site.source(MODEL), interval="1h"),
-        )
-        site.settle(version=1, pods=2)
-        kubectl.wait_ready(f"adapter/{ADAPTER}", timeout=START_TIMEOUT)
+    engine = {"nodes": 2, "pipelineParallelSize": 2}
+    with serving(cluster, "groups", engine=engine, replicas=2, rollout={"drainTimeout": "10m"}) as site:
         yield site
 
 
@@ -96,21 +63,33 @@ def long_streams(groups, tenant, leaders, *, outlasting):
 
 
 def test_each_group_passes_verify(groups):
-    keys = {f"KEY_{number}": groups.keys[tenant] for number, tenant in enumerate(groups.admitted(2))}
-    report = groups.kvscope(
-        "verify", CACHE, "--trials=30", "--json", *(f"--key-env={k}" for k in keys), **keys
-    )
-    targets = json.loads(report)["targets"]
-    assert {target["name"] for target in targets} == {f"pod/{name(leader)}" for leader, _ in groups.pairs()}
+    targets = groups.verify()
+    assert {target["name"] for target in targets} == {f"pod/{name(leader)}" for leader, _ in pairs(groups)}
     assert {check["verdict"] for target in targets for check in target["checks"].values()} == {"pass"}
     assert groups.restarts() == {name(pod): 0 for pod in groups.pods()}
+
+
+def test_the_commands_and_the_dashboard_know_groups(groups, tmp_path):
+    (tenant,) = groups.admitted(1)
+    miss = groups.ask(tenant, new_prompt())
+    status = groups.kvscope("status")
+    assert "2/2 groups of 2 pods Ready" in status
+    assert all(f"Worker pod {name(worker)}  Ready" in status for _, worker in pairs(groups))
+    assert "  2 groups of " in groups.kvscope("top", "--once", "--direct")
+    assert "Each of the 2 " in " ".join(groups.kvscope("explain", miss.request_id).split())
+
+    (panel,) = (each for each in DASHBOARD["panels"] if each["title"] == "Groups")
+    text = interpolate(panel["targets"][0]["expr"], namespace=groups.kubectl.namespace)
+    ready = {name(leader): "1" for leader, _ in pairs(groups)}
+    with prometheus(tmp_path, groups.kubectl.kubeconfig) as query:
+        eventually(lambda: {each["metric"]["leader"]: each["value"][1] for each in query(text)} == ready)
 
 
 def test_a_new_adapter_revision_reaches_both_stages_of_each_group(groups):
     (tenant,) = groups.admitted(1)
     commit, prompt = groups.commit(ADAPTER), new_prompt()
     groups.follow(f"adapter/{ADAPTER}", commit)
-    for leader, _ in groups.pairs():
+    for leader, _ in pairs(groups):
         answers = [groups.ask(tenant, prompt, model=ADAPTER, url=url(leader)) for _ in range(2)]
         assert [answer.cached for answer in answers] == [0, 256]
         assert all(a.is_from(groups.resolved_files(f"model/{MODEL}"), groups.files[commit]) for a in answers)
@@ -118,7 +97,7 @@ def test_a_new_adapter_revision_reaches_both_stages_of_each_group(groups):
 
 def test_killing_a_worker_pod_restarts_its_group_and_no_other(groups):
     (tenant,), prompt = groups.admitted(1), new_prompt()
-    (leader, worker), (other, _) = groups.pairs()
+    (leader, worker), (other, _) = pairs(groups)
     for pod in (leader, other):
         groups.ask(tenant, prompt, url=url(pod))
     before = groups.restarts()
@@ -135,7 +114,7 @@ def test_killing_a_worker_pod_restarts_its_group_and_no_other(groups):
 
 def test_evicting_a_worker_pod_drains_its_group_and_loses_no_stream(groups):
     (tenant,) = groups.admitted(1)
-    (leader, worker), (_, other_worker) = groups.pairs()
+    (leader, worker), (_, other_worker) = pairs(groups)
     before = groups.restarts()
 
     def evict(pod):
@@ -163,7 +142,7 @@ def test_streams_run_through_a_scale_down_and_a_roll(groups):
         return len(found) == 4 * count
 
     with steady_traffic(groups, tenant) as (answers, flowing):
-        with long_streams(groups, tenant, [leader for leader, _ in groups.pairs()], outlasting=8):
+        with long_streams(groups, tenant, [leader for leader, _ in pairs(groups)], outlasting=8):
             groups.scale(1)
         eventually(lambda: only_groups_are_left(1), timeout=START_TIMEOUT)
         flowing()

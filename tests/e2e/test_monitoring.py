@@ -45,6 +45,7 @@ def test_every_panel_has_data(site, query, tenant):
         (panel["title"], target["legendFormat"]): interpolate(target["expr"], **chosen)
         for panel in DASHBOARD["panels"]
         for target in panel.get("targets", [])
+        if panel["title"] != "Groups"  # test_groups.py has it.
     }
     prompts = [new_prompt() for _ in range(4)]
 

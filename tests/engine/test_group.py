@@ -9,10 +9,10 @@ import pytest
 from kvscope.sandbox.weights import random_matrix, safetensors
 from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.pod import READY_PATH, artifact_dir
-from tests.support import bundles, kv_probe, reference
-from tests.support.engine import LORA, cached, text
+from tests.support import bundles, kv_probe
+from tests.support.engine import LORA, cached, is_computed_from, text
 from tests.support.group import EngineGroup
-from tests.support.models import CONFIG, tiny_adapter, tiny_model
+from tests.support.models import CONFIG, tiny_adapter
 from tests.support.waiting import eventually
 
 WEIGHTS = "adapter_model.safetensors"
@@ -20,14 +20,9 @@ WEIGHTS = "adapter_model.safetensors"
 
 @pytest.fixture(scope="module")
 def group(tmp_path_factory):
-    with EngineGroup(tmp_path_factory.mktemp("group"), flags=LORA | kv_probe.FLAGS) as group:
+    flags = {"pipeline-parallel-size": 2} | LORA | kv_probe.FLAGS
+    with EngineGroup(tmp_path_factory.mktemp("group"), flags=flags) as group:
         yield group
-
-
-def is_computed_from(response, prompt, adapter=None):
-    choice = response.json()["choices"][0]
-    expected = reference.logprobs(prompt, choice["text"], model=tiny_model(), adapter=adapter)
-    return choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
 
 
 def test_it_hits_in_a_scope_and_not_across_with_every_feature_on(group):

@@ -12,12 +12,13 @@ import secrets
 from pathlib import Path
 
 import httpx2
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvscope.sandbox.processes import Process, answers
 from kvscope_runtime.contract import identity
 from kvscope_runtime.contract import pod as layout
-from tests.support import bundles
+from tests.support import bundles, reference
 from tests.support.content import store_content, version_of
 from tests.support.inside import INSTALLED, engine_environment, vllm_python
 from tests.support.models import tiny_model, write_files
@@ -54,6 +55,13 @@ def cached(response):
 
 def reason(response):
     return response.headers["cache-status"].rpartition("detail=")[2]
+
+
+def is_computed_from(response, prompt, adapter=None):
+    """Whether the tiny model and this adapter, with nothing cached, give the completion's logprobs."""
+    choice = response.json()["choices"][0]
+    expected = reference.logprobs(prompt, choice["text"], model=tiny_model(), adapter=adapter)
+    return choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
 
 
 class _Server:
@@ -99,10 +107,11 @@ class _Server:
         body = {"messages": [*messages, {"role": "user", "content": content}], "max_tokens": 1} | fields
         return self.post(tenant, "/v1/chat/completions", {"temperature": 0} | body, headers=headers)
 
-    def stream(self, tenant, prompt, **fields):
+    def stream(self, tenant, prompt, *, headers=None, **fields):
         """A context manager, entered once the first token has been computed."""
         body = {"model": bundles.MODEL, "prompt": prompt, "temperature": 0, "stream": True} | fields
-        return self.http.stream("POST", "/v1/completions", json=body, headers=self.headers(tenant))
+        headers = self.headers(tenant) | (headers or {})
+        return self.http.stream("POST", "/v1/completions", json=body, headers=headers)
 
     def post(self, tenant, path, body, *, headers=None):
         body = {"model": bundles.MODEL} | body

@@ -7,8 +7,8 @@ from tests.support.engine import EnginePod
 class EngineGroup(EnginePod):
     """The leader. It is used like a single pod, and passes bundles and content on to `worker`."""
 
-    def __init__(self, folder, *, flags=None, **options):
-        flags = {"nnodes": 2, "pipeline-parallel-size": 2, "shutdown-timeout": 60} | (flags or {})
+    def __init__(self, folder, *, flags, **options):
+        flags = {"nnodes": 2, "shutdown-timeout": 60} | flags
         self.worker = EnginePod(folder / "worker", flags=flags, **options)
         super().__init__(folder / "leader", flags=flags, **options)
         for pod in (self, self.worker):

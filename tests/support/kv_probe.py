@@ -11,8 +11,10 @@ _PIPE = "kv-probe"
 class Probe:
     def __setattr__(self, name, value):
         object.__setattr__(self, name, value)
-        pipe = Path(os.environ["TMPDIR"], _PIPE)
-        if name == "model_runner" and not pipe.exists():
+        if name != "model_runner":
+            return
+        pipe = Path(os.environ["TMPDIR"], f"{_PIPE}-{self.parallel_config.data_parallel_index}")
+        if not pipe.exists():
             os.mkfifo(pipe)
             threading.Thread(target=_serve, args=(self, pipe), daemon=True).start()
 
@@ -29,9 +31,9 @@ def _serve(worker, pipe):
             reader.write(whole.cpu().numpy().tobytes())
 
 
-def kv_bytes(pod):
+def kv_bytes(pod, rank=0):
     """The one allocation in which vLLM keeps all layers."""
-    return (pod.folder / "tmp" / _PIPE).read_bytes()
+    return (pod.folder / "tmp" / f"{_PIPE}-{rank}").read_bytes()
 
 
 PLANTING = {"worker-extension-cls": f"{__name__}.Planter"}

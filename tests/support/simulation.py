@@ -10,7 +10,7 @@ from kvscope.controllers.gather import decode_child, decode_entries, decode_reso
 from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup
 from kvscope.plan.core.verdicts import waiting
 from kvscope.plan.core.world import Contact, Defaults, Unreadable, World
-from kvscope.plan.core.writes import Apply, Delete
+from kvscope.plan.core.writes import Apply, Delete, SetGroup
 from kvscope.plan.namespace import plan_namespace
 from kvscope.sandbox.resources import policy, resource, tenant
 from kvscope_runtime.contract.artifacts import Artifact
@@ -108,6 +108,8 @@ class Simulation:
         for write in (write for write in writes if survives()):
             if isinstance(write, Delete):
                 self.delete(write.child.kind, write.child.name)
+            elif isinstance(write, SetGroup):
+                self.patch("Pod", write.child.name, metadata={"labels": {names.POD_GROUP: write.group}})
             elif isinstance(write, Apply):
                 self.apply(write.manifest)
                 self.events += [f"{event.reason}: {event.message}" for event in write.events]
@@ -153,6 +155,8 @@ class Simulation:
                 world.children.setdefault(owner, []).append(self._decode(manifest, decode_child))
                 if kind == "Pod":
                     world.contacts[manifest["metadata"]["uid"]] = self._contact(owner)
+            elif kind == "NetworkPolicy":
+                world.network_policies.append(self._decode(manifest, decode_child))
             else:
                 (world.secrets if kind == "Secret" else world.config_maps)[name] = decode_entries(manifest)
         return world
@@ -204,7 +208,7 @@ class Simulation:
             if kind == "Deployment" and deployment.get("status", {}).get("observedGeneration") != generation:
                 counts = dict.fromkeys(("replicas", "updatedReplicas", "availableReplicas"), 1)
                 self.patch(kind, name, status={"observedGeneration": generation, **counts})
-                metadata = {"name": name, "labels": self.template(name)["metadata"]["labels"]}
+                metadata = {"name": name, **self.template(name)["metadata"]}
                 status = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
                 self.delete("Pod", name).apply({"kind": "Pod", "metadata": metadata, "status": status})
                 changed = True

@@ -1,4 +1,4 @@
-"""Where the gate places a call. `tests/engine/gate/test_ranks.py` runs it on real ranks."""
+"""Where the gate places a call. `tests/engine/test_ranks.py` runs it on real ranks."""
 
 import asyncio
 from collections import Counter
