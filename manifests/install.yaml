@@ -2353,7 +2353,10 @@ spec:
                   rule: '!has(self.maxCpuLoras) || (self.maxLoras > 0 && self.maxCpuLoras >= self.maxLoras)'
                 - message: nodes must divide tensorParallelSize times pipelineParallelSize; set pipelineParallelSize
                     to nodes
-                  rule: '!has(self.nodes) || self.tensorParallelSize * self.pipelineParallelSize % self.nodes ==
+                  rule: '!has(self.nodes) || self.dataParallelSize > 1 || self.tensorParallelSize * self.pipelineParallelSize
+                    % self.nodes == 0'
+                - message: each pod holds whole ranks; set dataParallelSize to a multiple of nodes, or to 1
+                  rule: '!has(self.nodes) || self.dataParallelSize == 1 || self.dataParallelSize % self.nodes ==
                     0'
                 default: {}
               runtime:
