@@ -54,7 +54,7 @@ def specimens(name, *, model, source):
     entry = {key: data | {"key": key} for key in ("system", "tools", "template")}
     jwks = json.dumps({"keys": [{"kty": "RSA"}]})
     oidc = [{"issuer": "https://issuer.invalid", "audience": name, **more} for more in ({"jwks": jwks}, {})]
-    oidc[1] |= {"claims": {"a": "b"}, "certSecretRef": data}
+    oidc[1] |= {"claims": {"a": "b", "null": "c"}, "certSecretRef": data}
     proof = {"apiKeys": [{"secretRef": data}], "oidc": oidc}
     selector = {"matchExpressions": [{"key": "a", "operator": "NotIn", "values": ["b"]}]}
     prefixes = [
@@ -168,5 +168,7 @@ def _least(schema, name=""):
     if "properties" in schema:
         return {key: _least(schema["properties"][key], key) for key in schema.get("required", ())}
     plain = {"string": "hf://org/base" if name == "uri" else "OTEL_A" if "VLLM" in str(schema) else "a"}
+    if schema.get("x-kubernetes-int-or-string"):
+        return "1Gi"
     plain["integer"] = schema.get("minimum", 1)
     return schema["enum"][0] if "enum" in schema else plain.get(schema.get("type"), {})

@@ -40,7 +40,7 @@ def test_each_piece_of_a_pods_state_is_written_only_by_the_module_that_it_names(
 def test_each_hook_is_applied_in_the_folder_of_its_process_and_no_other():
     for name, hook in vars(hooks).items():
         if isinstance(hook, hooks.Hook):
-            applied = rf"\b(wrap|put|fits|_carry_context)\(\s*(hooks\.)?{name}\b"
+            applied = rf"\b(wrap|put|fits|_carry_context|keep_on_loopback)\(\s*(hooks\.)?{name}\b"
             folders = {path.parent.name for path, text in SOURCES.items() if re.search(applied, text)}
             assert folders == {hook.process}, name
 

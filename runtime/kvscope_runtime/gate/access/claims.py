@@ -27,7 +27,7 @@ def wanted_by(rule: TokenRule) -> set[Claim]:
     }
 
 
-class ClaimReader:
+class WantedClaims:
     """Reads only the claims that some rule names, since it sees a token before the signature is checked."""
 
     def __init__(self, wanted: Iterable[Claim]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import jwt
 
 from kvscope_runtime.contract.bundle import TokenRule
-from kvscope_runtime.gate.access.claims import ANY, Claim, ClaimReader, texts, wanted_by
+from kvscope_runtime.gate.access.claims import ANY, Claim, WantedClaims, texts, wanted_by
 from kvscope_runtime.gate.access.errors import Refusal
 
 Holder = TypeVar("Holder")
@@ -50,7 +50,7 @@ class TokenIndex(Generic[Holder]):
         self._rules: dict[tuple[str, str], dict[Claim, list[tuple[set[Claim], TokenRule, Holder]]]] = {}
         entries = [(wanted_by(rule), rule, holder) for rule, holder in rules]
         uses = Counter(claim for wanted, _, _ in entries for claim in wanted)
-        self._reader = ClaimReader(uses)
+        self._reader = WantedClaims(uses)
         for wanted, rule, holder in entries:
             rarest = min(wanted, key=uses.__getitem__, default=ANY)
             self._rules.setdefault((rule.issuer, rule.audience), {}).setdefault(rarest, []).append(
