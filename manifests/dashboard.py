@@ -13,6 +13,7 @@ _REASON_COLORS = {
     "cold": "blue",
     "diverged": "yellow",
     "evicted": "red",
+    "expired": "dark-blue",
     "rotated": "purple",
     "adapter-changed": "orange",
     "bypassed": "gray",

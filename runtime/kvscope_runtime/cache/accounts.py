@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvscope_runtime.cache.history import Trail
 from kvscope_runtime.cache.layout import Layout
@@ -38,6 +38,7 @@ class Account:
     __slots__ = (
         "active",
         "breached",
+        "expires",
         "generation",
         "guaranteed",
         "guesses",
@@ -45,6 +46,7 @@ class Account:
         "idle",
         "limit",
         "max_concurrent",
+        "max_idle",
         "max_queued",
         "max_wait",
         "protected",
@@ -66,6 +68,9 @@ class Account:
         self.guaranteed = 0
         self.limit = UNLIMITED
         self.max_wait: float | None = None
+        self.max_idle: float | None = None
+        self.expires = 0
+        """The tick before which none of its runs reaches `max_idle`."""
         self.weight = 1
         self.max_concurrent = UNLIMITED
         self.max_queued = UNLIMITED
@@ -82,7 +87,7 @@ class Account:
         self.breached = 0
         self.guesses = GUESSES
         self.runs: RunQueues[Run] | None = None
-        """Its idle blocks. Only an account with a budget needs them apart from everyone's."""
+        """Its idle blocks. Only an account with a budget or `max_idle` needs them apart from everyone's."""
         self.spared: set[Run] = set()
         """Runs that would have been evicted but for the guarantee."""
         self.active: dict[Visit, None] = {}
@@ -212,8 +217,26 @@ class Visit:
         """Why it lost a parked block."""
 
 
+class Bounds(Protocol):
+    @property
+    def guaranteed(self) -> Amount | None: ...
+
+    @property
+    def limit(self) -> Amount | None: ...
+
+
 def set_budgets(budgets: Mapping[Account, Budget], *, blocks: int, pinned: int, layout: Layout) -> float:
-    """Turns budgets into blocks, and returns the factor by which guarantees had to shrink to fit."""
+    for account, budget in budgets.items():
+        account.max_wait = budget.max_wait
+        account.max_idle = budget.max_idle
+        account.weight = budget.weight
+        account.max_concurrent = budget.max_concurrent or UNLIMITED
+        account.max_queued = UNLIMITED if budget.max_queued is None else budget.max_queued
+    return set_bounds(budgets, blocks=blocks, pinned=pinned, layout=layout)
+
+
+def set_bounds(budgets: Mapping[Account, Bounds], *, blocks: int, pinned: int = 0, layout: Layout) -> float:
+    """Turns them into blocks, and returns the factor by which guarantees had to shrink to fit."""
 
     def in_blocks(amount: Amount | None, default: int) -> int:
         if amount is None:
@@ -226,10 +249,6 @@ def set_budgets(budgets: Mapping[Account, Budget], *, blocks: int, pinned: int, 
     for account, budget in budgets.items():
         account.limit = in_blocks(budget.limit, UNLIMITED)
         account.guaranteed = min(in_blocks(budget.guaranteed, 0), account.limit)
-        account.max_wait = budget.max_wait
-        account.weight = budget.weight
-        account.max_concurrent = budget.max_concurrent or UNLIMITED
-        account.max_queued = UNLIMITED if budget.max_queued is None else budget.max_queued
     promised, room = sum(account.guaranteed for account in budgets), blocks - pinned
     if promised <= room:
         return 1.0

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from kvscope_runtime.cache.accounts import GUESSES, Run, Visit
 from kvscope_runtime.cache.history import Trail
 from kvscope_runtime.cache.ranking import NEEDLESS
-from kvscope_runtime.cache.scoped import ScopedCache
+from kvscope_runtime.cache.scoped import Kept, ScopedCache
 
 GUESSED_PART = 32
 """One prompt's guesses take at most a part in so many of the pool, or a quarter of its empty blocks."""
@@ -77,7 +77,7 @@ class Checkpoints:
 
     def release(
         self, visit: Visit, idle: list[int], *, hashes: Sequence[Hashable], computed: int, table: Table
-    ) -> None:
+    ) -> Kept | None:
         """`idle` are the cached blocks that the request lets go of at its end, after `computed` tokens."""
         cache, size = self._cache, self._layout.block_size
         idle = idle + cache.pool.unpark(visit)
@@ -89,7 +89,8 @@ class Checkpoints:
         trails = self._remember(visit, hashes, stops, computed) if visit.keeps else []
         if not (stops and trails):
             cache.pool.discard(visit.account, idle)
-            return
+            return None
+        kept = Kept(trails, list(stops))
         edges = [(trail.start + len(trail.marks)) * size for trail in trails[:-1]]
         passed = visit.hit_reach
         if passed not in stops[:-1] or passed in ends or passed in edges or passed in visit.stops:
@@ -98,6 +99,7 @@ class Checkpoints:
             stops.remove(passed)
         parts, fallback, needless = self._sort(visit, table.pieces(idle), stops, edges, passed, table)
         self._file(visit, trails, parts, fallback, needless, hashes=hashes, stops=stops, passed=passed)
+        return kept
 
     def _remember(
         self, visit: Visit, hashes: Sequence[Hashable], stops: list[int], computed: int

@@ -53,6 +53,7 @@ class Trail(Entry):
         "pace",
         "prompt_end",
         "shared",
+        "since",
         "slot",
         "start",
         "stops",
@@ -76,6 +77,8 @@ class Trail(Entry):
         self.kind = 0
         self.cause: EvictionCause = "pressure"
         """Why it last lost a block."""
+        self.since = 0
+        """The tick at which a request last let go of it."""
         self.slot: int | None = None
         """In the forecast, while it is idle."""
         self.key = 0
@@ -115,20 +118,20 @@ class History:
 
     def recall(
         self, scope: str, hashes: Sequence[Hashable], *, matched: int
-    ) -> tuple[int, int, EvictionCause]:
+    ) -> tuple[int, int, Trail | None]:
         """Notes that a prompt was asked for. Returns how many of its blocks the scope has had cached, the
-        `stops` among them, and why the first one after `matched` would be gone.
+        `stops` among them, and the trail of the first one after `matched`, which knows why it would be gone.
         """
         self.forecast.tick()
         known = stops = 0
-        cause: EvictionCause = "pressure"
+        missed = None
         for trail in self._follow(scope, hashes, hit=True):
             trail.uses += 1
             if known <= matched:
-                cause = trail.cause
+                missed = trail
             known += len(trail.marks)
             stops |= trail.stops
-        return known, stops, cause
+        return known, stops, missed
 
     def record(
         self,
@@ -166,7 +169,9 @@ class History:
             else:
                 size = min((new * self._block_size >> 9).bit_length() // 2, SIZE_CLASSES - 1)
                 end.kind = SIZE_CLASSES * turns + size
+        now = self.forecast.now
         for trail in reversed(path):
+            trail.since = now
             trail.stops |= stops if stops < 0 else stops & (1 << trail.start + len(trail.marks)) - 1
             trail.slot = self.forecast.watch(trail.kind, len(trail.marks))
             self.memory.refresh(trail.key)
@@ -199,7 +204,7 @@ class History:
         first.shared = rest.shared or rest.start < rest.prompt_end
         first.stops = rest.stops & (1 << rest.start) - 1
         first.uses, first.cause, first.prompt_end = rest.uses, rest.cause, rest.prompt_end
-        first.pace = rest.pace
+        first.pace, first.since = rest.pace, rest.since
         self._file(rest)
         return self._file(first)
 

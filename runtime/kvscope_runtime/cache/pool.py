@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from kvscope_runtime.cache.accounts import UNLIMITED, Account, Owner, Run, Visit
-from kvscope_runtime.cache.forecast import Forecast
+from kvscope_runtime.cache.forecast import TICKS_PER_SECOND, Forecast
 from kvscope_runtime.cache.history import Trail
 from kvscope_runtime.cache.ranking import NEEDLESS, PARKED, RunQueues
 from kvscope_runtime.contract.engine import EvictionCause
@@ -134,6 +134,8 @@ class Pool:
     def demote(self, run: Run) -> None:
         if run.blocks:
             self._close(run)
+            if run.kind == PARKED:
+                run.since = self._forecast.now
             run.kind = NEEDLESS
             self._list(run)
 
@@ -142,13 +144,28 @@ class Pool:
             while run.blocks and retired(run.owner):
                 self._empty_out(self._evict(run, len(run.blocks), "pressure"))
 
+    def expire(self, account: Account) -> None:
+        """Empties the runs that have been idle for the account's `max_idle`."""
+        if account.max_idle is None or (now := self._forecast.now) < account.expires:
+            return
+        span, oldest = int(account.max_idle * TICKS_PER_SECOND), now
+        for run in account.runs.all() if account.runs else ():
+            if run.kind == PARKED:  # Its request is still open.
+                continue
+            if now - run.since >= span:
+                self.evict(account, list(run.blocks))
+            else:
+                oldest = min(oldest, run.since)
+        account.expires = oldest + span
+
     def apply(self, accounts: Iterable[Account], *, adaptive: bool) -> None:
         """Follows a change of budgets or of eviction: every run is judged afresh."""
         self._advice = self._forecast if adaptive else None
         runs = sorted(self.runs(), key=lambda run: run.serial)
         self._exposed, self._spared, self._owing = RunQueues(), OrderedDict(), {}
         for account in accounts:
-            account.runs = RunQueues() if account.guaranteed or account.limit != UNLIMITED else None
+            is_bound = account.guaranteed or account.limit != UNLIMITED or account.max_idle is not None
+            account.runs, account.expires = RunQueues() if is_bound else None, 0
             account.spared.clear()
             self._protect(account)
         for run in runs:

@@ -5,6 +5,8 @@
     take      for new blocks, and `pool.claim` for idle ones that it hit
     release   when it lets go of its blocks; `checkpoints` has its own for any layout but plain full attention
 
+What `release` keeps may then be stored in a `tier`, and brought back before a later lookup.
+
 The engine keeps the table from hashes to blocks, and the reference counts.
 """
 
@@ -12,6 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvscope_runtime.cache.accounts import GUESSES, PUBLIC, UNLIMITED, Account, Owner, Visit, set_budgets
+from kvscope_runtime.cache.forecast import TICKS_PER_SECOND
 from kvscope_runtime.cache.history import History, Trail
 from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.cache.pool import Pool
@@ -41,6 +44,13 @@ class Finding(NamedTuple):
     diverged_at_block: int | None = None
     eviction_cause: EvictionCause | None = None
     evicted_tokens: int = 0
+
+
+class Kept(NamedTuple):
+    """What a request has left in the cache, and so may go to a tier."""
+
+    trails: list[Trail]
+    stops: list[int]
 
 
 class ScopedCache:
@@ -82,9 +92,12 @@ class ScopedCache:
         )
         unpin = self.public.configure(() if PUBLIC_PREFIXES in self.disabled else policy.public, room=room)
         self._update_accounts()
-        adaptive = policy.eviction == "Adaptive" and ADAPTIVE_EVICTION not in self.disabled
-        self.pool.apply(self.accounts.values(), adaptive=adaptive)
+        self.pool.apply(self.accounts.values(), adaptive=self.is_adaptive)
         return unpin
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.policy.eviction == "Adaptive" and ADAPTIVE_EVICTION not in self.disabled
 
     def is_retired(self, owner: Owner) -> bool:
         return bool(retired_names(self.policy, owner.scope, owner.generation, owner.adapter_revision))
@@ -129,7 +142,7 @@ class ScopedCache:
         public = min(visit.public_blocks, matched)
         if stamp.bypass or stamp.warms or not reads:
             return Finding(prompt_tokens, matched_tokens, public * size, "bypassed")
-        known, stops, cause = self.history.recall(stamp.scope, hashes, matched=matched)
+        known, stops, missed = self.history.recall(stamp.scope, hashes, matched=matched)
         visit.new_blocks = len(hashes) - known
         visit.account.guesses = min(visit.account.guesses + visit.guessed, GUESSES)
         had = (stops & (1 << min(known, matchable + recomputed)) - 1).bit_length() - recomputed
@@ -140,9 +153,12 @@ class ScopedCache:
         reason = reason_for(
             matchable=matchable, matched=matched, public=public, known=known, had=had, changed=changed
         )
-        if reason == "evicted":
+        if reason == "evicted" and missed is not None:
+            max_idle, idle = visit.account.max_idle, self.history.forecast.now - missed.since
+            if max_idle is not None and idle >= int(max_idle * TICKS_PER_SECOND):
+                return Finding(prompt_tokens, matched_tokens, public * size, "expired")
             lost = (had - matched) * size
-            return Finding(prompt_tokens, matched_tokens, public * size, reason, None, cause, lost)
+            return Finding(prompt_tokens, matched_tokens, public * size, reason, None, missed.cause, lost)
         diverged_at = max(matched, min(known, matchable)) if reason == "diverged" else None
         return Finding(prompt_tokens, matched_tokens, public * size, reason, diverged_at)
 
@@ -152,7 +168,9 @@ class ScopedCache:
             owners[block] = owner
         return blocks
 
-    def release(self, visit: Visit, *, hashes: Sequence[Hashable], idle: list[int], empty: list[int]) -> None:
+    def release(
+        self, visit: Visit, *, hashes: Sequence[Hashable], idle: list[int], empty: list[int]
+    ) -> Kept | None:
         """`hashes` are of the request's cached blocks. Of the blocks that nobody else uses, `idle` are the
         cached ones, in the prompt's order, and `empty` the rest.
         """
@@ -166,8 +184,11 @@ class ScopedCache:
         if useless:
             self.pool.discard(visit.account, idle[:useless])
             idle = idle[useless:]
-        if visit.keeps and hashes:
-            self.pool.keep(visit, idle, start=len(hashes) - len(idle), trails=self.remember(visit, hashes))
+        if not (visit.keeps and hashes):
+            return None
+        trails = self.remember(visit, hashes)
+        self.pool.keep(visit, idle, start=len(hashes) - len(idle), trails=trails)
+        return Kept(trails, [len(hashes) * self.block_size])
 
     def remember(self, visit: Visit, hashes: Sequence[Hashable], *, stops: int = -1) -> list[Trail]:
         return self.history.record(

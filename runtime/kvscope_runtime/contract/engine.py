@@ -10,7 +10,9 @@ from kvscope_runtime.contract.engine_releases import REMEDY
 SELF_TEST = "self-test/"
 """Starts the names of the self-test's scopes, which no bundle can have."""
 
-Reason = Literal["complete", "cold", "diverged", "evicted", "rotated", "adapter-changed", "bypassed"]
+Reason = Literal[
+    "complete", "cold", "diverged", "evicted", "expired", "rotated", "adapter-changed", "bypassed"
+]
 EvictionCause = Literal["pressure", "limit", "breach"]
 QueueCause = Literal["engine-full", "limit", "max-concurrent"]
 QueueRefusal = Literal["max-wait", "max-queued"]
@@ -39,6 +41,8 @@ class Stamp:
     """Neither read nor leave anything in the cache."""
     warms: str = ""
     """Set only on the runtime's own request that computes the public prefix with this key."""
+    from_tier: str = ""
+    """`memory` or `disk`: the scope's idle copies of this prompt in nearer tiers are dropped first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +66,17 @@ class Outcome:
     """What most of that time was spent on."""
     refused: QueueRefusal | None = None
     """The bound of its budget for which it was not run."""
+    memory_tokens: int = 0
+    disk_tokens: int = 0
+    """These two are the matched tokens that the device alone, and then memory too, would have missed."""
 
 
 @dataclass(frozen=True, slots=True)
 class ScopeRule:
     generation: str
     budget: Budget
+    disk_key: str = field(default="", repr=False)
+    """Of this generation; empty on a pod without a disk tier."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +128,27 @@ class ScopeUsage:
 
 
 @dataclass(frozen=True, slots=True)
+class TierUsage:
+    """In blocks."""
+
+    held: int
+    guaranteed: int
+    limit: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class TierStats:
+    blocks: int
+    scopes: dict[str, TierUsage]
+    """Only those that hold something."""
+    failures: dict[str, int] = field(default_factory=dict)
+    """Since the pod started, by `DISK_FAILURES`."""
+
+
+DISK_FAILURES = ("missing", "invalid", "slow", "unreadable", "unwritable")
+
+
+@dataclass(frozen=True, slots=True)
 class MissingHook:
     """A hook into vLLM that does not fit, or that did not fire in the self-test."""
 
@@ -158,3 +188,5 @@ class CacheStats:
     """Each rank's own, where these figures are those of several. See `gate.sync.rank_stats`."""
     tool_calls: int = 0
     """The requests in whose output the scheduler saw one."""
+    tiers: dict[str, TierStats] = field(default_factory=dict)
+    """`memory` and `disk`, where the engine has them."""

@@ -47,6 +47,11 @@ ENV_STATE_DIR = "KVSCOPE_STATE_DIR"
 """The pod's own folder, where the fetcher leaves failures; read-only in the engine."""
 ENV_CLAIMS_DIR = "KVSCOPE_CLAIMS_DIR"
 """In the fetcher: `pvc://claim/path` is at `<this>/claim/path`."""
+ENV_MEMORY_TIER = "KVSCOPE_MEMORY_TIER_BYTES"
+"""For this pod. Without it, the engine has no tier."""
+ENV_DISK_TIER = "KVSCOPE_DISK_TIER_BYTES"
+ENV_DISK_TIER_DIR = "KVSCOPE_DISK_TIER_DIR"
+"""The pod's own folder, or the CacheNamespace's on a shared claim."""
 
 BUNDLE_KEY = "bundle.json.gz"
 FETCH_KEY = "fetch.json.gz"
@@ -96,6 +101,8 @@ class PodReport(Document):
     block_size: int | None = None
     most_tokens: int | None = None
     """See `CacheStats`."""
+    tier_blocks: dict[str, int] = {}
+    """By tier, as `blocks`."""
     key_misses: dict[str, float] = {}
     """For a key set of the bundle, when a token last named a key that it lacks."""
     guarantee_scale: float = 1.0

@@ -155,6 +155,7 @@ class WarmedPrefixes:
 class PodState:
     name: str
     identity: str
+    has_disk: bool = False
     born: float = field(default_factory=time.monotonic)
 
     policy: HeldPolicy = field(default_factory=HeldPolicy)
@@ -217,6 +218,7 @@ class PodState:
             blocks=pool.blocks if pool else None,
             block_size=stats.block_size if stats else None,
             most_tokens=pool.most_tokens if pool else None,
+            tier_blocks={name: tier.blocks for name, tier in pool.tiers.items()} if pool else {},
             key_misses=self.policy.current.key_misses() if self.policy.current else {},
             guarantee_scale=stats.guarantee_scale if stats else 1.0,
             features=features.ALL,

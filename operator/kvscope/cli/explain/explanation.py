@@ -84,6 +84,9 @@ def explain(record: RequestRecord, *, replicas: int | None) -> Explanation:
         _evicted(record, told)
     else:
         _retired_or_bypassed(record, told)
+    tiers = {"the memory tier": record.memory_tokens, "the disk tier": record.disk_tokens}
+    if served := " and ".join(f"{tokens:,} from {tier}" for tier, tokens in tiers.items() if tokens):
+        told.why.append(f"Of the reused tokens, {served} were copied back to the device.")
     if record.rank is not None and record.reason in ("cold", "diverged", "evicted"):
         _on_a_rank(record, told)
     # A pod of the first release records only the wait for the limit.
@@ -196,7 +199,7 @@ def _evicted(record: RequestRecord, told: Explanation) -> None:
     policy = f"in SharingPolicy {record.policy}"
     if record.eviction_cause == "limit":
         told.why.append(f"{lost} for its own newer prompts, at its limit.")
-        told.advice.append(f"Raise budget.limit {policy}.")
+        told.advice.append(f"Raise budget.limit {policy}, or with tiers budget.offload.limit.")
     elif record.eviction_cause == "breach":
         told.why.append(f"{lost} despite its guarantee, because running requests needed the whole pool.")
         told.advice.append(
@@ -205,6 +208,7 @@ def _evicted(record: RequestRecord, told: Explanation) -> None:
     else:
         told.why.append(f"{lost} when the pool was full.")
         told.advice.append(f"Raise budget.guaranteed {policy}, or the CacheNamespace's cache.sizePerDevice.")
+        told.advice.append("For much more room, add or enlarge a tier in cache.offload.")
 
 
 def _retired_or_bypassed(record: RequestRecord, told: Explanation) -> None:
@@ -216,6 +220,9 @@ def _retired_or_bypassed(record: RequestRecord, told: Explanation) -> None:
         told.advice.append(
             f"The next such request will hit. If this is frequent, see SharingPolicy {record.policy}."
         )
+    elif record.reason == "expired":
+        told.why.append(f"{record.scope} had more of it here, which nobody had used for retention.maxIdle.")
+        told.advice.append(f"Nothing, if that is the contract. It is set in SharingPolicy {record.policy}.")
     elif record.reason == "adapter-changed":
         told.why.append(
             f"This caller had sent it before, but Adapter {record.adapter} has since moved to "

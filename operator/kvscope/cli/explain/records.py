@@ -53,6 +53,8 @@ class RequestRecord(BaseModel):
     prompt_tokens: int = 0
     matched_tokens: int = 0
     public_tokens: int = 0
+    memory_tokens: int = 0
+    disk_tokens: int = 0
     diverged_at_block: int | None = None
     changed: str | None = None
     change: str | None = None

@@ -1,6 +1,7 @@
 """A request's headers: what the gate reads from them, and the few that vLLM gets to see."""
 
 import re
+from typing import NamedTuple
 
 from kvscope_runtime.gate.access.asgi import Headers
 from kvscope_runtime.gate.access.errors import Refusal
@@ -15,6 +16,15 @@ _FORWARDED = (
     *(b"origin", b"access-control-request-method", b"access-control-request-headers"),
 )
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:=+/@-]{1,128}")
+_FROM_TIER = "kvscope-tier"
+
+
+class CacheControl(NamedTuple):
+    no_store: bool = False
+    from_tier: str = ""
+
+
+_NO_DIRECTIVES = CacheControl()
 
 
 def is_request_id(text: str) -> bool:
@@ -57,8 +67,14 @@ class RequestHeaders:
         length = self.joined(b"content-length")
         return int(length) if length.isdecimal() and len(length) <= 20 else 0
 
-    def no_store(self) -> bool:
-        return "no-store" in map(str.strip, self.joined(b"cache-control").lower().split(","))
+    def cache_control(self) -> CacheControl:
+        if b"cache-control" not in self._values:
+            return _NO_DIRECTIVES
+        directives = {each.strip() for each in self.joined(b"cache-control").lower().split(",")}
+        tiers = {each.partition("=")[2] for each in directives if each.startswith(_FROM_TIER)}
+        if len(tiers) > 1 or not tiers <= {"memory", "disk"}:
+            raise Refusal(400, "header_invalid", f"In Cache-Control, set {_FROM_TIER} to memory or to disk.")
+        return CacheControl("no-store" in directives, "".join(tiers))
 
     def evidence(self) -> str | None:
         evidence = self.joined(b"x-evidence-revisions")

@@ -52,6 +52,7 @@ def stamp(
     adapter: str = "",
     adapter_revision: str = "",
     no_store: bool = False,
+    from_tier: str = "",
 ) -> Stamp:
     principal = (tenant_uid, caller.authority, caller.principal) if scope.kind == "Principal" else None
     current = generation(scope, now)
@@ -66,7 +67,12 @@ def stamp(
         adapter=adapter,
         adapter_revision=adapter_revision,
         bypass=bypass,
+        from_tier=from_tier,
     )
+
+
+def disk_key(scope: Scope, generation: str, *, identity: str) -> str:
+    return derive(scope.secret, "disk", identity, generation)
 
 
 def _stagger(scope: Scope) -> float:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kvscope_runtime.gate.access import fields, routes, salts, sizes
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.access.conversations import conversation_of
-from kvscope_runtime.gate.access.headers import is_request_id
+from kvscope_runtime.gate.access.headers import CacheControl, is_request_id
 from kvscope_runtime.gate.access.policy import Grant
 from kvscope_runtime.gate.access.ranks import Ranks
 from kvscope_runtime.gate.http import body
@@ -61,7 +61,7 @@ class Binder:
         drawn = sketch(path, request)
         return Parsed(request, raw if request is sent else None, prompts, choices, conversation, drawn)
 
-    def bind(self, call: Call, admission: Grant, parsed: Parsed, *, no_store: bool) -> bytes:
+    def bind(self, call: Call, admission: Grant, parsed: Parsed, *, control: CacheControl) -> bytes:
         """Returns the body that vLLM may see: the one sent, unless a field had to be dropped or replaced."""
         request = parsed.request
         adapter, revision = self._bind_model(call, admission, body.text(request, "model"))
@@ -77,7 +77,8 @@ class Binder:
             client_salt=body.text(request, "cache_salt"),
             adapter=adapter,
             adapter_revision=revision,
-            no_store=no_store,
+            no_store=control.no_store,
+            from_tier=control.from_tier,
         )
         if self._ranks:
             self._ranks.place(

@@ -127,7 +127,7 @@ class Gate:
         parsed = await lanes.aside(parse) if holding.is_heavy else parse()
         # Once more, or a slow upload would be a way to outlast a revocation.
         admission = self._admit(call, headers)
-        raw = self._binder.bind(call, admission, parsed, no_store=headers.no_store())
+        raw = self._binder.bind(call, admission, parsed, control=headers.cache_control())
         holding.take("prompts and choices", call.width)
         holding.is_heavy |= call.width > PLACES
         return raw

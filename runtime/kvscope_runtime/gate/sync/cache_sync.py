@@ -7,6 +7,7 @@ import asyncio
 import math
 import time
 
+from kvscope_runtime.contract.bundle import Scope
 from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule
 from kvscope_runtime.contract.features import ERASURE
 from kvscope_runtime.gate.access import salts
@@ -63,11 +64,14 @@ class CacheSync:
             or any(each.adapter_revision not in staying for each in self.public)
         )
 
+    def _rule(self, scope: Scope, now: float) -> ScopeRule:
+        generation, pod = salts.generation(scope, now), self._pod
+        disk_key = salts.disk_key(scope, generation, identity=pod.identity) if pod.has_disk else ""
+        return ScopeRule(generation, scope.budget, disk_key)
+
     def _draw_rules(self, policy: Policy) -> None:
         now, scopes = time.time(), policy.bundle.scopes
-        rules = {
-            name: ScopeRule(salts.generation(scope, now), scope.budget) for name, scope in scopes.items()
-        }
+        rules = {name: self._rule(scope, now) for name, scope in scopes.items()}
         if self._policy is not None:
             for name, before in self._policy.bundle.scopes.items():
                 if name in rules and rules[name].generation != self._rules[name].generation:

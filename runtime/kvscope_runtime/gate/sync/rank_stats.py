@@ -28,6 +28,7 @@ def merged(ranks: Sequence[CacheStats]) -> CacheStats:
         "disabled": lambda each: _by_key(each, min),
         "overflows": lambda each: dict(sum(map(Counter, each), Counter())),
         "most_tokens": lambda each: None if None in each else sum(each),
+        "tiers": lambda _: {},  # Read from each rank, since all of them see the one disk.
         "ranks": lambda _: tuple(ranks),
     }
     names = [field.name for field in fields(CacheStats)]

@@ -34,6 +34,8 @@ def summary(call: Call) -> Outcome | None:
         budget_wait_seconds=max(outcome.budget_wait_seconds for outcome in outcomes),
         queued_seconds=last.queued_seconds,
         queued_for=last.queued_for,
+        memory_tokens=sum(outcome.memory_tokens for outcome in outcomes),
+        disk_tokens=sum(outcome.disk_tokens for outcome in outcomes),
     )
 
 
@@ -94,6 +96,8 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
             prompt_tokens=outcome.prompt_tokens,
             matched_tokens=outcome.matched_tokens,
             public_tokens=outcome.public_tokens,
+            memory_tokens=outcome.memory_tokens,
+            disk_tokens=outcome.disk_tokens,
             diverged_at_block=outcome.diverged_at_block,
             eviction_cause=outcome.eviction_cause,
             evicted_tokens=outcome.evicted_tokens,

@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvscope_runtime.contract.engine import CacheStats, Outcome
+from kvscope_runtime.contract.engine import DISK_FAILURES, CacheStats, Outcome, TierStats
 from kvscope_runtime.gate.access.call import Call
 from kvscope_runtime.gate.state import PodState
 from kvscope_runtime.gate.telemetry import explain
@@ -27,6 +27,7 @@ _WHO = ("tenant", "adapter")
 _COUNTERS = {
     "requests": ((*_WHO, "reason"), "Requests that ran a prompt, by why matching stopped."),
     "reused_tokens": ((*_WHO, "source"), "Prompt tokens served from private or public blocks."),
+    "tier_reused_tokens": ((*_WHO, "tier"), "The reused tokens that came from memory or from disk."),
     "recomputed_tokens": ((*_WHO, "reason"), "Prompt tokens that were computed."),
     "output_tokens": (_WHO, "Tokens generated, also for a client that left."),
     "evicted_requested_tokens": ((*_WHO, "cause"), "Tokens that were evicted and then asked for again."),
@@ -107,6 +108,9 @@ class Metrics(Collector):
         counts["recomputed_tokens"][*who, outcome.reason] += computed
         counts["reused_tokens"][*who, "private"] += outcome.matched_tokens - outcome.public_tokens
         counts["reused_tokens"][*who, "public"] += outcome.public_tokens
+        if outcome.memory_tokens or outcome.disk_tokens:
+            counts["tier_reused_tokens"][*who, "memory"] += outcome.memory_tokens
+            counts["tier_reused_tokens"][*who, "disk"] += outcome.disk_tokens
         counts["prefill_seconds"][who] += outcome.prefill_seconds
         counts["budget_wait_seconds"][who] += outcome.budget_wait_seconds
         if outcome.evicted_tokens:
@@ -168,8 +172,8 @@ class Metrics(Collector):
 
         held, budget, waiting, queued, breached = (Counter[tuple[str, ...]]() for _ in range(5))
         for name, usage in stats.scopes.items():
-            if self._pod.policy.current is None or name not in self._pod.policy.current.bundle.scopes:
-                continue  # The self-test's, or one that has just been retired.
+            if not self._is_listed(name):
+                continue
             scope = self._scopes(name)
             held[*scope, "running"] += usage.running
             held[*scope, "idle"] += usage.idle
@@ -185,6 +189,31 @@ class Metrics(Collector):
         yield _gauges("scope_queued_requests", "Requests that wait for a full engine.", queued, "scope")
         text = "Guaranteed blocks lost to running requests."
         yield _family(CounterMetricFamily, "guarantee_breached_blocks", text, breached, ("scope",))
+        yield from self._tier_metrics(stats.tiers)
+
+    def _tier_metrics(self, tiers: Mapping[str, TierStats]) -> Iterator[Metric]:
+        held, budget = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+        for tier, stats in tiers.items():
+            for name, usage in stats.scopes.items():
+                if self._is_listed(name):
+                    held[tier, *(scope := self._scopes(name))] += usage.held
+                    budget[tier, *scope, "guaranteed"] += usage.guaranteed
+                    if usage.limit is not None:
+                        budget[tier, *scope, "limit"] += usage.limit
+        sizes = {(tier,): stats.blocks for tier, stats in tiers.items()}
+        yield _gauges("tier_blocks", "Blocks that a tier can hold.", sizes, "tier")
+        yield _gauges("tier_scope_blocks", "Blocks that a scope holds in a tier.", held, "tier", "scope")
+        text = "A scope's budget in a tier."
+        yield _gauges("tier_scope_budget_blocks", text, budget, "tier", "scope", "bound")
+        disk = tiers.get("disk")
+        failures = {(cause,): disk.failures.get(cause, 0) for cause in DISK_FAILURES} if disk else {}
+        text = "Reads and writes of the disk tier that were given up."
+        yield _family(CounterMetricFamily, "disk_failures", text, failures, ("cause",))
+
+    def _is_listed(self, scope: str) -> bool:
+        """Not the self-test's, nor one that has just been retired."""
+        policy = self._pod.policy.current
+        return policy is not None and scope in policy.bundle.scopes
 
 
 def _with_ranks(pools: Sequence[Iterator[Metric]]) -> Iterator[Metric]:

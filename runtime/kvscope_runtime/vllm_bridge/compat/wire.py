@@ -49,7 +49,7 @@ def decode_policy(data: bytes) -> CachePolicy:
     """The model waits for this. Thousands of scopes share a few budgets, so each is validated once."""
     document, budget = from_json(data), cache(Budget.model_validate_json)
     scopes = {
-        scope: ScopeRule(rule["generation"], budget(to_json(rule["budget"])))
+        scope: ScopeRule(rule["generation"], budget(to_json(rule["budget"])), rule["disk_key"])
         for scope, rule in document["scopes"].items()
     }
     return replace(_POLICY.validate_python(document | {"scopes": {}}), scopes=scopes)

@@ -56,6 +56,12 @@ def explain(*arguments, **fields):
         ),
         ({"reason": "evicted", "eviction_cause": "pressure"}, "Miss", "Raise budget.guaranteed"),
         ({"reason": "evicted", "eviction_cause": "breach"}, "Miss", "despite its guarantee"),
+        ({"reason": "expired"}, "Miss", "retention.maxIdle"),
+        (
+            {"reason": "complete", "matched_tokens": 96, "memory_tokens": 32, "disk_tokens": 64},
+            "Hit",
+            "32 from the memory tier and 64 from the disk tier",
+        ),
         ({"reason": "rotated"}, "Miss", "has been retired since"),
         ({"reason": "adapter-changed", "adapter": "s", "adapter_revision": "v2"}, "Miss", "moved to v2"),
         ({"reason": "bypassed"}, "Bypassed", "no-store"),
