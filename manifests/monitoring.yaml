@@ -124,7 +124,7 @@ spec:
     - record: cache_namespace:kvscope_reusable_tokens:rate15m
       expr: |
         cache_namespace:kvscope_reused_tokens:rate15m + sum by (namespace, cache_namespace) (
-          rate(kvscope_recomputed_tokens_total{reason!~"expired|rotated|adapter-changed|bypassed"}[15m])
+          rate(kvscope_recomputed_tokens_total{reason!~"rotated|adapter-changed|bypassed"}[15m])
         )
     - record: cache_namespace:kvscope_hit_rate:change
       expr: |

@@ -101,7 +101,7 @@ def run_promtool(folder, tests):
     (folder / "tests.yaml").write_text(
         json.dumps({"rule_files": [str(RULES)], "group_eval_order": order, "tests": tests})
     )
-    command = [*debian_program("prometheus", "usr/bin/promtool"), "test", "rules", folder / "tests.yaml"]
+    command = [*debian_program("prometheus", "promtool"), "test", "rules", folder / "tests.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

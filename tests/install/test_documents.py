@@ -71,17 +71,6 @@ def test_an_excerpt_of_a_spec_names_real_fields(path):
             assert [] in faults, (found, min(faults, key=len))
 
 
-def test_the_router_example_meets_pod_security_restricted(release):
-    text = release.kubectl("kustomize", str(ROOT / "examples" / "router"))
-    objects = list(yaml.safe_load_all(text))
-    (template,) = (found["spec"]["template"] for found in objects if found["kind"] == "Deployment")
-    spec = template["spec"] | {"serviceAccountName": "default"}
-    dry_run(
-        release.kubectl,
-        [*objects, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": spec}],
-    )
-
-
 @pytest.mark.parametrize(
     "spec",
     [{"modelRef": {"name": "m"}, "replica": 2}, {"modelRef": {"name": "m"}, "replicas": "two"}, {}],

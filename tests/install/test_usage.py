@@ -88,7 +88,7 @@ def prometheus(history, tmp_path_factory):
     lines = (f"{name} {value} {at}\n" for name, samples in history.samples.items() for value, at in samples)
     (folder / "samples").write_text("".join(lines) + "# EOF\n")
     fill = ["tsdb", "create-blocks-from", "openmetrics", "--max-block-duration=2000h", "samples", "data"]
-    promtool = debian_program("prometheus", "usr/bin/promtool")
+    promtool = debian_program("prometheus", "promtool")
     subprocess.run([*promtool, *fill], cwd=folder, check=True, capture_output=True)
     (folder / "prometheus.yml").write_text("{}")
     address = f"127.0.0.1:{free_port()}"

@@ -1,72 +1,104 @@
-"""The router example's two containers as local processes, with the example's own flags and configuration."""
+"""The router's container as a local process, with real HAProxy and DNS, and pods that run no model."""
 
+import asyncio
 import contextlib
-import json
-import os
-import re
-import sys
+import hashlib
+import itertools
+import secrets
+import threading
 
-import yaml
+from aiohttp import web
 
-from kvscope.sandbox.installs import cached, uv
-from kvscope.sandbox.processes import Process, answers, free_port
-from manifests.generate import ROOT
-from tests.support.debian import debian_program
-
-EXAMPLE = ROOT / "examples" / "router"
-
-
-def _router_program():
-    requirement = re.search(r"vllm-router==\S+", (EXAMPLE / "Dockerfile").read_text())[0]
-
-    def build(folder):
-        uv("venv", "--python", sys.executable, folder)
-        uv("pip", "install", "--compile-bytecode", "--python", folder / "bin" / "python", requirement)
-
-    return cached("router", inputs=[requirement, sys.version], build=build) / "bin" / "vllm-router"
+from kvscope.api.cache_namespace import CacheNamespace
+from kvscope.plan.rollout.router import objects
+from kvscope.sandbox.node.dns import serve_names
+from kvscope.sandbox.node.images import haproxy_variables
+from kvscope.sandbox.processes import Process, answers
+from kvscope.sandbox.resources import resource
+from kvscope_runtime.contract.pod import ADMIN_PORT, READY_PATH, SERVING_PORT
+from kvscope_runtime.gate.http.body import MAX_BYTES
 
 
-def _kubeconfig(kubectl, path):
-    """For the example's account. Its client refuses a test API server's certificate, which is its own CA."""
-    server = json.loads(kubectl("config", "view", "--minify", "-ojson"))["clusters"][0]["cluster"]["server"]
-    config = {
-        "clusters": [{"name": "test", "cluster": {"server": server, "insecure-skip-tls-verify": True}}],
-        "users": [{"name": "test", "user": {"token": kubectl("create", "token", "chat-router").strip()}}],
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "current-context": "test",
-    }
-    path.write_text(json.dumps(config))
-    return path
+async def echo(request):
+    """Says which pod it is, and what it was sent."""
+    digest = hashlib.sha256(await request.read()).hexdigest()
+    return web.json_response({"pod": request.app[ADDRESS], "headers": dict(request.headers), "body": digest})
 
 
-@contextlib.contextmanager
-def router(kubectl, folder, *, service_url):
-    """Gives the URL for callers. The router finds the pods of `chat` in kubectl's namespace."""
-    found = {each["kind"]: each for each in yaml.safe_load_all((EXAMPLE / "router.yaml").read_text())}
-    kubectl.apply(found["ServiceAccount"], found["Role"], found["RoleBinding"])
-    args = found["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
-    args = [arg.replace("$(NAMESPACE)", kubectl.namespace) for arg in args]
-    inner, outer = free_port(), f"127.0.0.1:{free_port()}"
-    command = [_router_program(), *args, f"--port={inner}", f"--prometheus-port={free_port()}"]
-    guard = [
-        *debian_program("haproxy", "usr/sbin/haproxy"),
-        "-db",
-        "-n",
-        "256",
-        "-f",
-        EXAMPLE / "haproxy.cfg",
-    ]
-    env = {
-        "PATH": os.environ["PATH"],
-        "KUBECONFIG": str(_kubeconfig(kubectl, folder / "kubeconfig")),
-        "SERVICE": service_url.removeprefix("http://"),
-        "LISTEN": outer,
-        "ROUTER": f"127.0.0.1:{inner}",
-    }
-    with (
-        Process(command, log=folder / "router.log", env=env) as process,
-        Process(guard, log=folder / "guard.log", env=env) as guarding,
-    ):
-        process.wait_until(lambda: answers(f"http://127.0.0.1:{inner}/readiness"), timeout=90)
-        guarding.wait_until(lambda: answers(f"http://{outer}/readiness"), timeout=90)
-        yield f"http://{outer}"
+ADDRESS = web.AppKey("address", str)
+
+
+async def _health(_):
+    return web.Response(headers={"Cache-Status": "kvscope; fwd=bypass"})
+
+
+class Router:
+    def __init__(self, process, address, folder, scheme):
+        self.process = process
+        self.folder = folder
+        self.url = f"{scheme}://{address}:{SERVING_PORT}"
+        self.admin = f"http://{address}:{ADMIN_PORT}"
+
+    def is_ready(self):
+        return answers(self.admin + READY_PATH)
+
+    def bar(self, *addresses):
+        (self.folder / "next").write_text(" ".join(addresses))
+        (self.folder / "next").replace(self.folder / "barred")
+
+
+class Network(contextlib.ExitStack):
+    """`listed` is what DNS says of the headless Service, and `direct` of the one past the router."""
+
+    def __init__(self, folder, *, block=None):
+        super().__init__()
+        self.listed, self.direct = [], []
+        self._folder = folder
+        block = block or f"127.{240 + secrets.randbelow(15)}.{secrets.randbelow(256)}"
+        self.addresses = (f"{block}.{number}" for number in itertools.count(1))
+        self._runners = {}
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        thread.start()
+        self.callback(lambda: (self._loop.call_soon_threadsafe(self._loop.stop), thread.join()))
+        names = serve_names(lambda name, _: list(self.listed if name.endswith("headless") else self.direct))
+        self._nameserver = self.run(names.__aenter__())
+        self.callback(lambda: self.run(names.__aexit__(None, None, None)))
+        self.callback(lambda: [*map(self.stop_pod, list(self._runners))])
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def pod(self, handler=echo, *, listed=True, tls=None, health=_health):
+        app = web.Application(client_max_size=MAX_BYTES)
+        address = app[ADDRESS] = next(self.addresses)
+        app.router.add_get("/health", health)
+        app.router.add_route("*", "/{path:.*}", handler)
+        runner = self._runners[address] = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
+        self.run(runner.setup())
+        self.run(web.TCPSite(runner, address, SERVING_PORT, ssl_context=tls).start())
+        self.listed += [address] * listed
+        return address
+
+    def stop_pod(self, address):
+        self.run(self._runners.pop(address).cleanup())
+
+    def router(self, *, certificates=None, wait=True, **spec):
+        """`certificates` is a folder that stands for the Secret of `service.tls`."""
+        address = next(self.addresses)
+        folder = self._folder / address
+        folder.mkdir()
+        for name, text in objects.FILES.items():
+            (folder / name).write_text(text)
+        manifest = resource("CacheNamespace", "chat", modelRef={"name": "m"}, **spec)
+        manifest["metadata"]["namespace"] = "llm"
+        env = objects.variables(CacheNamespace.model_validate(manifest)) | haproxy_variables()
+        env |= dict.fromkeys(("HOME", "KVSCOPE_ROUTER_DIR"), str(folder))
+        env |= dict.fromkeys(("KVSCOPE_POD_ADDRESS", "KVSCOPE_LISTEN_ADDRESS"), address)
+        env |= {"KVSCOPE_NAMESERVER": self._nameserver}
+        env |= {"KVSCOPE_TLS_DIR": str(certificates)} if certificates else {}
+        process = self.enter_context(Process(["sh", folder / "start.sh"], log=folder / "router.log", env=env))
+        router = Router(process, address, folder, "https" if certificates else "http")
+        if wait:
+            process.wait_until(router.is_ready, timeout=60)
+        return router

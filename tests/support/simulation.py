@@ -10,7 +10,7 @@ from kvscope.controllers.gather import decode_child, decode_entries, decode_reso
 from kvscope.plan.core.lookups import Answer, ContentLookup, ImageLookup
 from kvscope.plan.core.verdicts import waiting
 from kvscope.plan.core.world import Contact, Defaults, Unreadable, World
-from kvscope.plan.core.writes import Apply, Delete, SetGroup
+from kvscope.plan.core.writes import Annotate, Apply, Delete, SetGroup
 from kvscope.plan.namespace import plan_namespace
 from kvscope.sandbox.resources import policy, resource, tenant
 from kvscope_runtime.contract.artifacts import Artifact
@@ -110,6 +110,8 @@ class Simulation:
                 self.delete(write.child.kind, write.child.name)
             elif isinstance(write, SetGroup):
                 self.patch("Pod", write.child.name, metadata={"labels": {names.POD_GROUP: write.group}})
+            elif isinstance(write, Annotate):
+                self.patch("Pod", write.child.name, metadata={"annotations": {write.key: write.value}})
             elif isinstance(write, Apply):
                 self.apply(write.manifest)
                 self.events += [f"{event.reason}: {event.message}" for event in write.events]
@@ -147,11 +149,14 @@ class Simulation:
         )
         world.answers = {key: self._answer(lookup) for key, lookup in self._asked.items()}
         for (kind, name), manifest in self.objects.items():
+            labels = manifest["metadata"].get("labels", {})
             if kind in FIELDS and isinstance(found := self._decode(manifest, decode_resource), Unreadable):
                 world.unreadable.append(found)
             elif kind in FIELDS:
                 getattr(world, FIELDS[kind])[name] = found
-            elif owner := manifest["metadata"].get("labels", {}).get(names.CACHE_NAMESPACE):
+            elif kind == "NetworkPolicy" and "ownerReferences" not in manifest["metadata"]:
+                world.network_policies.append(decode_child(manifest))
+            elif owner := (labels.get(names.CACHE_NAMESPACE) or labels.get(names.ROUTER)):
                 world.children.setdefault(owner, []).append(self._decode(manifest, decode_child))
                 if kind == "Pod":
                     world.contacts[manifest["metadata"]["uid"]] = self._contact(owner)

@@ -2844,7 +2844,7 @@ spec:
                         description: Labels to add.
                         maxProperties: 64
                         type: object
-                        x-kubernetes-validations:
+                        x-kubernetes-validations: &id007
                         - message: kvscope.dev/* and app.kubernetes.io/managed-by are set by kvscope
                           rule: self.all(k, !k.startsWith('kvscope.dev/') && k != 'app.kubernetes.io/managed-by')
                         additionalProperties:
@@ -2853,7 +2853,7 @@ spec:
                         description: Annotations to add.
                         maxProperties: 64
                         type: object
-                        x-kubernetes-validations:
+                        x-kubernetes-validations: &id008
                         - message: kvscope.dev/* and app.kubernetes.io/managed-by are set by kvscope
                           rule: self.all(k, !k.startsWith('kvscope.dev/') && k != 'app.kubernetes.io/managed-by')
                         additionalProperties:
@@ -3060,6 +3060,111 @@ spec:
                     description: Serve HTTPS.
                 type: object
                 description: The Service in front of the pods.
+                default: {}
+              routing:
+                properties:
+                  affinity:
+                    description: With Conversation, a router behind the Service keeps each conversation on one pod.
+                    enum:
+                    - None
+                    - Conversation
+                    type: string
+                    default: None
+                  image:
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an image reference, such as registry.example.com/vllm-openai:v0.36.0
+                      rule: self.matches(r'^([A-Za-z0-9][-A-Za-z0-9._:/]*(@sha256:[0-9a-f]{64})?)$')
+                    description: HAProxy's image; the operator's default is kept until the next roll.
+                  resources:
+                    properties:
+                      limits:
+                        description: As in a container.
+                        maxProperties: 16
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 24
+                          x-kubernetes-validations:
+                          - *id003
+                      requests:
+                        description: As in a container.
+                        maxProperties: 16
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 24
+                          x-kubernetes-validations:
+                          - *id004
+                    type: object
+                    description: The resources of each of the router's two pods.
+                  podTemplate:
+                    properties:
+                      metadata:
+                        properties:
+                          labels:
+                            description: Labels to add.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations: *id007
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            description: Annotations to add.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations: *id008
+                            additionalProperties:
+                              type: string
+                        type: object
+                        description: Labels and annotations for the router's pods.
+                      spec:
+                        properties:
+                          nodeSelector:
+                            description: As in a pod.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          tolerations:
+                            description: As in a pod.
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          affinity:
+                            type: object
+                            description: As in a pod.
+                            x-kubernetes-preserve-unknown-fields: true
+                          priorityClassName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                            description: As in a pod.
+                          serviceAccountName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                            description: As in a pod; no Kubernetes token is mounted.
+                          imagePullSecrets:
+                            description: As in a pod; those of the serving pods by default.
+                            items:
+                              properties:
+                                name:
+                                  description: The name of an object in the same Kubernetes namespace.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                              required: *id001
+                              type: object
+                            type: array
+                        type: object
+                        description: Scheduling and identity.
+                    type: object
+                    description: Additions to the router's pods, which take nothing else from the serving pods'
+                      `podTemplate`.
+                type: object
+                description: How the Service chooses a pod.
                 default: {}
               rollout:
                 properties:
@@ -3315,6 +3420,19 @@ spec:
               endpoint:
                 type: string
                 description: The Service's URL inside the cluster.
+              router:
+                properties:
+                  readyReplicas:
+                    description: The router's pods that are Ready.
+                    type: integer
+                  inService:
+                    description: Whether the Service leads to them. Otherwise it leads straight to the serving pods.
+                    type: boolean
+                required:
+                - readyReplicas
+                - inService
+                type: object
+                description: 'Present with `routing.affinity: Conversation`.'
               lastHandledRotate:
                 type: string
                 description: The `kvscope.dev/rotate` annotation that was last acted on.

@@ -22,6 +22,7 @@ from kvscope.api.common import Column, KeyReference, ProxyVariable, Reference, R
 from kvscope.api.engine import Engine, EngineSpec, Image, Word
 from kvscope.api.offload import Offload
 from kvscope.api.pod_template import ChildMetadata, PodTemplate, Resources
+from kvscope.api.routing import Routing
 from kvscope.api.selector import Selector, keeps_labels
 from kvscope.api.tenant import Credentials
 from kvscope_runtime.contract.bundle import Eviction
@@ -205,6 +206,8 @@ class CacheNamespaceSpec(ApiModel):
     """Where pods keep what they fetch."""
     service: Service = Service()
     """The Service in front of the pods."""
+    routing: Routing = Routing()
+    """How the Service chooses a pod."""
     rollout: Annotated[Rollout, _CAN_ROLL] = Rollout()
     """How a change reaches the pods."""
 

@@ -29,6 +29,13 @@ class Capacity(ApiModel):
     """Tokens that it holds of prompts as long as the context, if some layers keep a window or a state."""
 
 
+class Router(ApiModel):
+    ready_replicas: int
+    """The router's pods that are Ready."""
+    in_service: bool
+    """Whether the Service leads to them. Otherwise it leads straight to the serving pods."""
+
+
 class CacheNamespaceStatus(Status):
     version: int | None = None
     """The number of the version that pods run or are rolling to."""
@@ -66,6 +73,8 @@ class CacheNamespaceStatus(Status):
     """Whether the state that the last rotate request retired is overwritten."""
     endpoint: str | None = None
     """The Service's URL inside the cluster."""
+    router: Router | None = None
+    """Present with `routing.affinity: Conversation`."""
     last_handled_rotate: str | None = None
     """The `kvscope.dev/rotate` annotation that was last acted on."""
     last_handled_approve: str | None = None

@@ -13,6 +13,7 @@ from kvscope.plan.core.verdicts import Blocked, Verdict, stalled, waiting
 from kvscope.plan.core.world import Child, Manifest
 from kvscope.plan.core.writes import (
     Adopt,
+    Annotate,
     Apply,
     Delete,
     SetGroup,
@@ -74,6 +75,10 @@ class Applier:
                 return
             case SetGroup(pod, group):
                 patch = {"metadata": {"uid": pod.uid, "labels": {names.POD_GROUP: group}}}
+                await self._kube.patch("Pod", self._namespace, pod.name, patch)
+                return
+            case Annotate(pod, key, value):
+                patch = {"metadata": {"uid": pod.uid, "annotations": {key: value}}}
                 await self._kube.patch("Pod", self._namespace, pod.name, patch)
                 return
             case SetServing(pod, serving):

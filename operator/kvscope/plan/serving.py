@@ -31,6 +31,7 @@ from kvscope.plan.core.writes import (
 )
 from kvscope.plan.rollout import groups, workload
 from kvscope.plan.rollout.pods import selector
+from kvscope.plan.rollout.router import switching
 from kvscope.plan.rollout.versions import (
     approval_digest,
     draft_pin,
@@ -108,7 +109,11 @@ def plan_serving(
         blocked=course.blocked,
         pending=course.pending,
     )
-    serving.policy_writes = [*_bundle_writes(serving), *_fence_writes(serving)]
+    serving.policy_writes = [
+        *_bundle_writes(serving),
+        *_fence_writes(serving),
+        *switching.barring_writes(fleet),
+    ]
     serving.expectations = _expectations(serving)
     if cache.metadata.deletion_timestamp:
         # Pods that are left still get policy, but nothing that is being collected is made again.
@@ -286,11 +291,12 @@ def _workload_writes(serving: Serving, world: World) -> list[Write]:
             filled = job is not None and job.condition("Complete").get("status") == "True"
         deployed = current if filled else deployed
     writes += [Delete(job) for job in fleet.all("Job") if job.name != job_name and not job.terminating]
-    manifests = [*workload.services(cache), workload.disruption_budget(cache, cache.name, selector(cache))]
+    services = workload.services(cache, front=switching.front(cache, fleet))
+    manifests = [*services, workload.disruption_budget(cache, cache.name, selector(cache))]
     for manifest in [workload.deployment(cache, deployed), *manifests] if deployed else manifests:
         existing = fleet.get(manifest["kind"], manifest["metadata"]["name"])
         writes += apply_if_changed(manifest, existing, applied=world.applied)
-    return writes
+    return writes + switching.router_writes(cache, world, fleet)
 
 
 def _pruning(serving: Serving) -> list[Write]:

@@ -51,12 +51,21 @@ class SetGroup:
 
 
 @dataclass(frozen=True)
+class Annotate:
+    """Tells a pod something, through a downward API volume."""
+
+    child: Child
+    key: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Adopt:
     child: Child
     owner: Resource
 
 
-Write = Apply | Delete | SetServing | SetGroup | Adopt
+Write = Apply | Delete | SetServing | SetGroup | Annotate | Adopt
 
 
 @dataclass(frozen=True)
@@ -101,13 +110,21 @@ def apply_if_changed(manifest: Manifest, existing: Child | None, *, applied: Col
 
     A difference that the operator's own write left is an admission webhook's, and is not fought.
     """
-    digest = short(digest_of(manifest))
+    digest = _plan_digest(manifest)
     annotations = {**manifest["metadata"]["annotations"], names.APPLIED: digest}
     manifest = {**manifest, "metadata": {**manifest["metadata"], "annotations": annotations}}
     same_plan = existing is not None and existing.annotation(names.APPLIED) == digest
     if existing and same_plan and (existing.edition in applied or covers(existing.manifest, manifest)):
         return []
     return [Apply(manifest, existing)]
+
+
+def was_planned_as(existing: Child, manifest: Manifest) -> bool:
+    return existing.annotation(names.APPLIED) == _plan_digest(manifest)
+
+
+def _plan_digest(manifest: Manifest) -> str:
+    return short(digest_of(manifest))
 
 
 def covers(actual: Any, wanted: Any) -> bool:

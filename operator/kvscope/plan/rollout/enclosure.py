@@ -26,7 +26,7 @@ def policy_spec(world: World, leader: Child, workers: Manifest, *, group: str) -
         "policyTypes": ["Ingress"],
         "ingress": [{"from": [{"podSelector": members}]}],
     }
-    if not any(_policies_over(pods, "Ingress", world)):
+    if not any(policies_over(pods, "Ingress", world)):
         declared = {
             (port["containerPort"], port.get("protocol", "TCP"))
             for container in workers["spec"]["containers"]
@@ -35,14 +35,14 @@ def policy_spec(world: World, leader: Child, workers: Manifest, *, group: str) -
         ports = sorted({(SERVING_PORT, "TCP"), *declared})
         spec["ingress"].append({"ports": [{"port": port, "protocol": protocol} for port, protocol in ports]})
     # Where nothing limits egress, a rule for it would be the first to.
-    if all(any(_policies_over([labels], "Egress", world)) for labels in pods):
+    if all(any(policies_over([labels], "Egress", world)) for labels in pods):
         spec |= {"policyTypes": ["Ingress", "Egress"], "egress": [{"to": [{"podSelector": members}]}]}
     return spec
 
 
 def exposure(world: World, fleet: Fleet) -> Iterator[Caution]:
     pods = [_labels(pod.child) for pod in fleet.all_pods if pod.child.label(names.POD_GROUP)]
-    for policy in _policies_over(pods, "Ingress", world):
+    for policy in policies_over(pods, "Ingress", world):
         if any(map(_opens_random_ports, policy.manifest["spec"].get("ingress") or ())):
             message = (
                 f"NetworkPolicy {policy.name} lets others reach the ports on which a group's pods talk, and "
@@ -56,7 +56,7 @@ def _opens_random_ports(rule: Manifest) -> bool:
     return any("port" not in port or port.get("endPort", 0) >= _FIRST_RANDOM_PORT for port in ports)
 
 
-def _policies_over(pods: Sequence[Mapping[str, str]], direction: str, world: World) -> Iterator[Child]:
+def policies_over(pods: Sequence[Mapping[str, str]], direction: str, world: World) -> Iterator[Child]:
     for policy in world.network_policies:
         spec = policy.manifest["spec"]
         if direction in spec["policyTypes"] and any(_selects(spec.get("podSelector"), pod) for pod in pods):

@@ -10,7 +10,7 @@ from kvscope.plan.core.verdicts import Blocked, Caution, Verdict, listing, ready
 from kvscope.plan.core.world import World
 from kvscope.plan.rollout import enclosure, images, workload
 from kvscope.plan.serving import Serving
-from kvscope.plan.status import abilities, health
+from kvscope.plan.status import abilities, health, router_status
 from kvscope.plan.status.erasure import Holders
 from kvscope_runtime.contract.features import PACKED_LAYERS, needed_by
 
@@ -55,6 +55,7 @@ def cache_status(serving: Serving, world: World, directory: Directory) -> CacheN
         erased_serial=holders.erased_serial(before.erased_serial),
         erasure=holders.erasure(cache, before.erasure),
         endpoint=workload.endpoint(cache) if current else None,
+        router=router_status.summary(serving),
     )
 
 
@@ -71,6 +72,7 @@ def _verdict(serving: Serving, world: World) -> Verdict:
             health.pods_not_ready(serving),
             health.policy_not_confirmed(serving),
             _runtime_too_old(serving, world),
+            router_status.router_not_ready(serving),
             waiting("Progressing", "applying the spec") if serving.writes else None,
         )
         if finding
@@ -135,6 +137,7 @@ def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[
         yield from gateway.cautions
     yield from _stale_sources(serving, world)
     yield from enclosure.exposure(world, serving.fleet)
+    yield from router_status.cautions(serving, world)
     yield from abilities.engine_cautions(serving.fleet.ready_pods)
     for report in (pod.report for pod in serving.fleet.ready_pods if pod.report):
         if report.guarantee_scale < 1:

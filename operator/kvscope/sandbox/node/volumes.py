@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from kvscope.sandbox.kubectl import Object
 from kvscope.sandbox.node.api import Api
-from kvscope.sandbox.node.references import CannotStart, read_entries
+from kvscope.sandbox.node.references import CannotStart, read_entries, read_field
 
 _DATA = "..data"
 
@@ -40,12 +40,15 @@ class Volumes:
             if not await self._api.call("GET", f"namespaces/{namespace}/persistentvolumeclaims/{claim}"):
                 raise CannotStart(f'persistentvolumeclaim "{claim}" not found')
             folder = self._claims / namespace / claim
-        elif not volume.keys() & {"emptyDir", "secret", "configMap", "projected"}:
+        elif not volume.keys() & {"emptyDir", "secret", "configMap", "projected", "downwardAPI"}:
             raise CannotStart(f"the sandbox has no volumes of the kind of {volume['name']}")
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     async def _files(self, pod: Object, source: Object) -> dict[str, bytes]:
+        if "downwardAPI" in source:
+            items = source["downwardAPI"]["items"]
+            return {item["path"]: read_field(pod, item["fieldRef"]["fieldPath"]).encode() for item in items}
         reference = source.get("secret") or source.get("configMap")
         if reference is None:
             return {}

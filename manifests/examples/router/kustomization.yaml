@@ -1,7 +1,0 @@
-apiVersion: kustomize.config.k8s.io/v1beta1
-kind: Kustomization
-resources:
-  - router.yaml
-configMapGenerator:
-  - name: chat-router
-    files: [haproxy.cfg]
