@@ -5,6 +5,7 @@ make review-vllm VLLM=0.37.0
 
 import contextlib
 import json
+import math
 import sys
 from typing import get_args
 from unittest import mock
@@ -57,6 +58,20 @@ def new_flags():
                 break
 
 
+def misread_flags():
+    """Where `[syntax]` would have `kvscope import` split a command otherwise than vLLM does."""
+    for action in settings.new_parser()._actions:
+        longs = [each[2:] for each in action.option_strings if each.startswith("--")]
+        if not longs or longs[0] == "help" or not options.is_known_flag(longs[0]):
+            continue
+        most = {0: 0, "*": math.inf, "+": math.inf}.get(action.nargs, 1)
+        if options.most_values(longs[0]) != most:
+            yield f"[syntax]: --{longs[0]} takes {most} values at most"
+        for short in (each[1:] for each in action.option_strings if not each.startswith("--")):
+            if options.SHORT.get(short) != longs[0]:
+                yield f"[syntax]: -{short} is --{longs[0]}"
+
+
 def misfits():
     """What the self-test adds to this, that each hook fires, is shown by the tests in `inside/`."""
     yield from filter(
@@ -73,6 +88,7 @@ def open_questions():
     found = {
         "contract/engine_options.toml": [
             *new_flags(),
+            *misread_flags(),
             *sorted(envs.environment_variables.keys() - options.VARIABLES.keys()),
         ],
         "gate/access/routes.py and fields.py": schemas.undecided(widest_app()),

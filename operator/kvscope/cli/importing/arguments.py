@@ -10,8 +10,9 @@ from typing import Any
 from kvscope.api.engine import tokens_in
 from kvscope.cli.errors import NO, CliError
 from kvscope.cli.importing import inputs
+from kvscope.cli.importing.gaps import gap_in, unknown
 from kvscope.cli.importing.server import Server
-from kvscope.cli.importing.shell import gap_in
+from kvscope.cli.importing.shell import MAX_WORDS
 from kvscope_runtime.contract import engine_options as options
 
 _FLAG = re.compile(r"(--?)([A-Za-z][\w-]*)((?:\.[^=\s]+)?)(?:(=|\s+)(.*))?", re.DOTALL)
@@ -44,6 +45,7 @@ class Arguments:
         for config in [flag for flag in flags if flag.name == "config"]:
             flags.remove(config)
             flags = [*_split(list(_configured(server, config)))[0], *flags]
+        loose.sort(key=lambda word: "/" not in word)
         flags += [Flag("model", values=loose[:1])] if loose else []
         if loose[1:]:
             server.note("left out", f"{len(loose) - 1} stray word(s)", "no flag takes them; check the quotes")
@@ -98,11 +100,6 @@ class Arguments:
         return taken
 
 
-def unknown(missing: str) -> str:
-    remedy = f"give --env {missing[1:]}=VALUE" if missing.startswith("$") else "write the value in its place"
-    return f"{missing} is not known here; {remedy}"
-
-
 def parsed(text: str) -> Any:
     """As vLLM reads a dotted key's value: JSON, a number such as 80g, or else text."""
     with suppress(ValueError, RecursionError):
@@ -112,6 +109,8 @@ def parsed(text: str) -> Any:
 
 def _split(args: list[str]) -> tuple[list[Flag], list[str]]:
     """The flags, and the words that belong to none."""
+    if len(args) > MAX_WORDS:
+        raise CliError(f"a command or config file may have {MAX_WORDS:,} words; give only vLLM's flags")
     flags: list[Flag] = []
     loose: list[str] = []
     wanted = 0.0
@@ -119,10 +118,9 @@ def _split(args: list[str]) -> tuple[list[Flag], list[str]]:
         word = re.sub(r"^[–—](?=[a-z]+-)", "--", re.sub(r"^-O=?([0-9])$", r"-O=\1", word))  # noqa: RUF001
         if found := _FLAG.fullmatch(word.strip()):
             typed = "".join(found.group(1, 2, 3))
-            flags.append(
-                Flag(_full_name(found[1], found[2], found[3]), found[3], [found[5]] * bool(found[4]), typed)
-            )
-            wanted = 0 if found[4] else 1 if found[3] else options.most_values(flags[-1].name)
+            name, dot, key = (_full_name(found[1], found[2], found[3]) + found[3]).partition(".")
+            flags.append(Flag(name, dot + key, [found[5]] * bool(found[4]), typed))
+            wanted = 0 if found[4] else 1 if dot else options.most_values(name)
         elif wanted or (flags and not flags[-1].values and word.lower() in ("true", "false")):
             flags[-1].values.append(word)
             wanted = max(wanted - 1, 0)

@@ -21,7 +21,7 @@ def import_(
     paths: Annotated[
         list[Path] | None,
         typer.Option(
-            "--filename", "-f", help="A Deployment, a script or a vLLM config file; - for stdin. Repeatable."
+            "--filename", "-f", help="A Deployment, script, Compose or config file; - for stdin. Repeatable."
         ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="For the resources; from the model's by default.")] = None,

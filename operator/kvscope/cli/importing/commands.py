@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from kvscope.cli.importing.gaps import gap
 from kvscope.cli.importing.server import Note, Server
-from kvscope.cli.importing.shell import ASSIGNMENT, Shell, gap
+from kvscope.cli.importing.shell import ASSIGNMENT, Shell
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _ENGINES = ("docker", "podman", "nerdctl")
@@ -122,8 +123,8 @@ def _in_docker(words: list[str], values: dict[str, str]) -> Iterator[Server]:
         elif option == "--entrypoint":
             entrypoint = value.split()
         elif option in ("-p", "--publish"):
-            if (port := ["", *value.split(":")][-2]).isdecimal():
-                server.spec = {"service": {"port": int(port)}}
+            if found := re.search(r"\b([0-9]{1,5}):([0-9]{1,5})(/tcp)?$", value):
+                server.ports[int(found[2])] = int(found[1])
         elif option not in _DOCKER_OF_NO_EFFECT:
             others.append(option)
     if others:

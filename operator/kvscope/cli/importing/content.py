@@ -1,14 +1,15 @@
 """Models, drafts, adapters and templates: from vLLM's names and paths to sources."""
 
 import json
+import os
 import re
 from pathlib import PurePosixPath
 
 from kvscope.cli.errors import NO, CliError
 from kvscope.cli.importing import inputs
-from kvscope.cli.importing.arguments import Arguments, parsed, unknown
+from kvscope.cli.importing.arguments import Arguments, parsed
+from kvscope.cli.importing.gaps import gap_in, unknown
 from kvscope.cli.importing.objects import Objects, name_from
-from kvscope.cli.importing.shell import gap_in
 from kvscope.plan.core.world import Manifest
 from kvscope.plan.rollout.speculation import SHORTHANDS
 from kvscope_runtime.contract import speculation
@@ -23,7 +24,10 @@ def checked(what: str, path: str | None) -> str:
     if missing := gap_in(path or ""):
         raise CliError(f"{what}: {unknown(missing)}", code=NO)
     if not path or not re.search(r"\w", path):
-        raise CliError(f"the command does not name {what}; give it, as in `vllm serve org/model`", code=NO)
+        remedy = "give it, as in `-- vllm serve org/model`, or as `model:` in a config file"
+        raise CliError(f"nothing names {what}; {remedy}", code=NO)
+    if re.search(r"\$\{|\{\{", path):
+        raise CliError(f"{what} is still a template's variable; render the template first", code=NO)
     if re.search(r"(?i)\.gguf$|gguf:\w+$", path):
         raise CliError(f"{what} is GGUF, and kvscope pins only safetensors; use such a repository", code=NO)
     if "://" in path and not re.match(r"(s3|hf)://[^@]*$", path):
@@ -46,7 +50,9 @@ def source(objects: Objects, path: str, revision: str | None = None) -> Manifest
         return {"uri": f"hf://{cached[1]}/{cached[2]}@{cached[3]}", **objects.hub}
     if mounted and (claim := mounted[0].get("persistentVolumeClaim")):
         return {"uri": f"pvc://{claim.get('claimName')}/{mounted[1]}".rstrip("/")}
-    if _REPOSITORY.fullmatch(repository := path.removeprefix("hf://")):
+    # As in vLLM, a folder of that name wins.
+    is_folder = (local := server.local(path)) and os.path.isdir(local)  # noqa: PTH112
+    if not is_folder and _REPOSITORY.fullmatch(repository := path.removeprefix("hf://")):
         if "/" not in repository:
             server.note("check", path, "was taken for a repository of the hub; for a folder, use pvc://")
         return {"uri": f"hf://{repository}@{revision or 'main'}", **objects.hub}

@@ -4,15 +4,16 @@ import re
 import shlex
 
 from kvscope.api import names
-from kvscope.cli.importing.arguments import Arguments
+from kvscope.cli.importing.arguments import Arguments, Flag
+from kvscope.cli.importing.gaps import gap_in
 from kvscope.cli.importing.objects import Objects
-from kvscope.cli.importing.shell import gap_in
 from kvscope.plan.core.world import Manifest
 
 _HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN")
 _SECRET_NAME = re.compile(
     r"(?i)(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|CONNECTION_STRING)(_ID)?$"
 )
+_SECRET_IN_FLAG = re.compile(r'(?i)(secret|password|(access|api|account)[-_]?key(_id)?)"?\s*[:=]')
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
 
 
@@ -44,9 +45,25 @@ def take(objects: Objects, flags: Arguments) -> Manifest:
         if is_secret:
             del env[name]
             note("left out", name, "it may hold a credential; a source takes those from its secretRef")
+    _clear_sidecars(objects, known)
     if isinstance(endpoint := env.get("HF_ENDPOINT"), str) and not gap_in(endpoint):
         objects.hub["endpoint"] = env.pop("HF_ENDPOINT")
     return {"apiKeys": [{"secretRef": {"name": secret}}]}
+
+
+def _clear_sidecars(objects: Objects, known: list[str]) -> None:
+    for sidecar in objects.get("podTemplate.spec.containers", ()):
+        for variable in list(sidecar.get("env") or ()):
+            name, value = str(variable.get("name")), str(variable.get("value") or "")
+            if value and (_SECRET_NAME.search(name) or value in known or _URL_WITH_LOGIN.search(value)):
+                sidecar["env"].remove(variable)
+                subject = f"{name} of {sidecar.get('name')}"
+                objects.server.note("left out", subject, "it may hold a credential; give it by valueFrom")
+
+
+def holds_one(flag: Flag) -> bool:
+    text = " ".join(flag.words())
+    return bool(_URL_WITH_LOGIN.search(text) or _SECRET_IN_FLAG.search(text))
 
 
 def add_tls(objects: Objects, flags: Arguments) -> None:

@@ -5,10 +5,11 @@ import math
 import re
 
 from kvscope.api.engine import release_of
-from kvscope.cli.importing.arguments import Arguments, Flag, parsed, unknown
+from kvscope.cli.importing import credentials
+from kvscope.cli.importing.arguments import Arguments, Flag, parsed
+from kvscope.cli.importing.gaps import gap_in, unknown
 from kvscope.cli.importing.objects import Objects
 from kvscope.cli.importing.offload import quantity
-from kvscope.cli.importing.shell import gap_in
 from kvscope.plan.core.world import Manifest
 from kvscope_runtime.contract import engine_options as options
 from kvscope_runtime.contract import engine_releases as releases
@@ -20,6 +21,8 @@ _DEVICES = {
     r"rocm|HIP_VISIBLE|ROCR_VISIBLE|VLLM_ROCM": "amd.com/gpu",
     r"\btpu": "google.com/tpu",
     r"xpu": "gpu.intel.com/xe",
+    r"(?i)ascend": "huawei.com/Ascend910",
+    r"gaudi|habana|PT_HPU_": "habana.ai/gaudi",
 }
 _GPUS_IN_A_NODE = 8
 _PROXIES = ("HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY")
@@ -42,7 +45,6 @@ def add_image(objects: Objects) -> None:
 
 
 def add_fields(objects: Objects, flags: Arguments) -> None:
-    published = objects.get("service.port")
     for name, path in options.FIELDS.items():
         if (text := flags.value(name)) is None or text == "None":
             continue
@@ -52,7 +54,7 @@ def add_fields(objects: Objects, flags: Arguments) -> None:
             objects.set(path, f"{text}s")
         else:
             objects.set(path, int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text)
-    if published:
+    if published := objects.server.ports.get(objects.get("service.port", SERVING_PORT)):
         objects.set("service.port", published)
     if objects.cache.get("service") == {"port": SERVING_PORT}:
         del objects.cache["service"]
@@ -87,6 +89,8 @@ def add_flags(objects: Objects, flags: Arguments) -> None:
         subject = flag.title
         if options.only_repeats(flag.name, flag.values):
             note("left out", subject, "kvscope sets it already")
+        elif credentials.holds_one(flag):
+            note("left out", subject, "it may hold a credential; add it to engine.args without that")
         elif reason := _reason(flag):
             note("left out", subject, f"it {reason}")
         elif not (flag.name.startswith("no-") and flag.name[3:] in options.NEVER_OFF):
@@ -110,6 +114,9 @@ def _check(objects: Objects, flag: Flag) -> None:
             objects.server.note("check", subject, "its value is not JSON, so vLLM may refuse it")
         elif "\n" in text:
             flag.values = [json.dumps(value)]
+    elif flag.name == "limit-mm-per-prompt" and re.fullmatch(r"\w+=[0-9]{1,9}(,\w+=[0-9]{1,9})*", text):
+        flag.values = [json.dumps({kind: int(most) for kind, most in re.findall(r"(\w+)=(\d+)", text)})]
+        objects.server.note("changed", subject, "vLLM now takes it only as JSON")
     elif flag.name in options.PATH_FLAGS and text not in ("auto", "vllm"):
         objects.server.note("check", subject, f"{text} must be in the image, or among the Model's files")
     elif text.startswith(("/", "~/", "./")) and options.flag(flag.name).verdict != "harmless":

@@ -8,9 +8,10 @@ from typing import Any
 
 from kvscope.cli.errors import NO, CliError
 from kvscope.cli.files import documents
-from kvscope.cli.importing import commands, workloads
+from kvscope.cli.importing import commands, compose, workloads
 from kvscope.cli.importing.server import Server
 from kvscope.cli.importing.shell import MAX_TEXT, Shell
+from kvscope.plan.core.verdicts import listing
 
 _STARTS_AS_YAML = re.compile(r"(?:\s|#.*\n)*+(?:---|\{\s*\"|[\w\"'.-]+:\s)")
 
@@ -32,8 +33,11 @@ def servers(words: Sequence[str], paths: Sequence[Path], values: dict[str, str])
         found += commands.in_words(words, around, values)
     for script in given.scripts:
         found += commands.in_script(script, around, Shell(dict(values), set(values)))
+    if len(given.configs) == 1:
+        for server in filter(_names_no_config, found):
+            server.args = ["--config", *given.configs, *server.args]
     found += _in_objects(given.objects, values)
-    if not (found or words or given.scripts):
+    if not (found or words or given.scripts or given.objects):
         found = [Server(["--config", name], env=dict(values)) for name in given.configs]
     if not found:
         raise CliError(
@@ -41,9 +45,18 @@ def servers(words: Sequence[str], paths: Sequence[Path], values: dict[str, str])
             "a Deployment or a vLLM config file",
             code=NO,
         )
-    for server in found:
+    leaders = [server for server in found if "--headless" not in server.args] or found
+    if len(leaders) < len(found):
+        leaders[0].note("left out", "each command with --headless", "the operator starts the other nodes")
+    for server in leaders:
         server.files = given.configs | server.files
-    return found
+        if given.configs and _names_no_config(server):
+            server.note("left out", ", ".join(given.configs), "no --config names it")
+    return leaders
+
+
+def _names_no_config(server: Server) -> bool:
+    return not any(re.match("--config($|[= ])", word) for word in server.args)
 
 
 def read_file(server: Server, path: str) -> str | None:
@@ -78,7 +91,7 @@ def _sorted(paths: Sequence[Path]) -> _Given:
             given.scripts.append(_text(name, data))
             continue
         for document in _parsed(name, data):
-            if isinstance(document.content, dict) and "kind" in document.content:
+            if isinstance(document.content, dict) and document.content.keys() & {"kind", "services"}:
                 given.objects.append(document)
             else:
                 given.configs[name] = _text(name, data)
@@ -101,17 +114,26 @@ def _text(name: str, data: bytes) -> str:
     return text
 
 
-def _in_objects(objects: list[documents.FileDocument], values: dict[str, str]) -> Iterator[Server]:
+def _in_objects(objects: list[documents.FileDocument], values: dict[str, str]) -> list[Server]:
     config_maps = {
         document.content["metadata"]["name"]: document.content["data"]
         for document in objects
         if (document.title or "").startswith("ConfigMap ") and isinstance(document.content.get("data"), dict)
     }
+    found: list[Server] = []
+    others = []
     for document in objects:
+        content, before = document.content, len(found)
         try:
-            yield from workloads.in_workload(document.content, config_maps, values)
+            if "kind" in content:
+                found += workloads.in_workload(content, config_maps, values)
+            else:
+                found += compose.in_services(content["services"], values)
         except (AttributeError, KeyError, TypeError):
-            remedy = "`kubectl apply --dry-run=server` says where"
-            raise CliError(
-                str(document.problem((), f"its pod is not as Kubernetes takes it; {remedy}"))
-            ) from None
+            tool = "kubectl apply --dry-run=server" if "kind" in content else "docker compose config"
+            raise CliError(str(document.problem((), f"it is malformed; `{tool}` says where"))) from None
+        if len(found) == before and document.title and content["kind"] not in ("ConfigMap", "Secret"):
+            others.append(document.title)
+    if found and others:
+        found[0].note("left out", listing(others), "only what starts vLLM is imported; the rest stays yours")
+    return found

@@ -26,6 +26,8 @@ class Server:
     """None if it runs on this machine, so that its paths are this machine's."""
     mounts: dict[str, Manifest] = field(default_factory=dict)
     """By path, each a pod's volume with its mount's `subPath`."""
+    ports: dict[int, int] = field(default_factory=dict)
+    """From its container's to those that clients call."""
     files: dict[str, str] = field(default_factory=dict)
     """By path, those that its script writes or a ConfigMap holds."""
     metadata: Manifest = field(default_factory=dict)

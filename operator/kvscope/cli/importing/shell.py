@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvscope.cli.errors import CliError
+from kvscope.cli.importing.branches import Branches
+from kvscope.cli.importing.gaps import GAP, gap
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 MAX_TEXT = 1 << 20
+MAX_WORDS = 4096
 
-_GAP = "\0"
 _BREAK = "\1"
 """Within a word, where an unquoted variable splits it."""
 _KEYWORDS = ("if", "then", "elif", "else", "fi", "do", "done", "while", "until", "!", "{", "}", "$")
+_GUESSED = "the condition of an `if` is not known here; the variables of its first branch were taken"
 _DECLARES = ("export", "declare", "local", "readonly")
 # As pasted, a backslash may have spaces or a comment after it.
 _SPACE = re.compile(r"(?:[^\S\n]|\\(?:[^\S\n]+#.*|[^\S\n]*)(?:\n|\Z)|`#[^`]*`|#.*)*")
@@ -25,15 +28,6 @@ _PLACEHOLDER = re.compile(r"<[A-Za-z][^<>\n|;&]*(?<! )(?<! \d)>")
 _PLAIN = re.compile(r"[^\s;&|()<>'\"\\$`]+")
 _QUOTED = re.compile(r"[^\"\\$`]+")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*|[0-9@*#?!$])|\{(\w+|@)(?:\[[@*]\])?(?:(:?[-=+?])(.*))?\})", re.S)
-
-
-def gap(what: str) -> str:
-    """Stands in a word for a value that is not known here."""
-    return f"{_GAP}{what}{_GAP}"
-
-
-def gap_in(text: str) -> str | None:
-    return text.split(_GAP)[1] if _GAP in text else None
 
 
 @dataclass
@@ -53,17 +47,30 @@ class Shell:
         if len(text) > MAX_TEXT:
             raise CliError(f"a script may have {MAX_TEXT >> 20} MiB; give only the part that starts vLLM")
         text = re.sub(r"(?m)^[ \t]*```.*$", "", text.replace("\r\n", "\n"))
+        branches = Branches()
         for words in _Reader(text, self).commands():
-            if words[0] in ("if", "case", "for", "while"):
-                self.doubts.append(f"the script has `{words[0]}`; every branch was read, once and in order")
+            if words[0] in ("case", "for", "while"):
+                self.doubts.append(f"it has `{words[0]}`; every branch was read, once and in order")
             while words and words[0] in _KEYWORDS:
-                del words[0]
+                self.values, self.exported = branches.follow(words.pop(0), (self.values, self.exported))
+            if branches.has_guessed and _GUESSED not in self.doubts:
+                self.doubts.append(_GUESSED)
+            if branches.passes_over(words):
+                continue
             if words and (words[0] in _DECLARES or all(map(ASSIGNMENT.fullmatch, words))):
                 self._assign(words)
             elif words[:1] == ["unset"]:
                 self.values = {name: value for name, value in self.values.items() if name not in words}
             elif words:
                 yield [word.replace(_BREAK, " ") for word in words]
+
+    def filled(self, text: str) -> str:
+        """With its variables filled in and nothing else changed, as by Compose."""
+
+        def value(found: re.Match[str]) -> str:
+            return "$" if found[0] == "$$" else _Reader(found[0], self).expansion()
+
+        return re.sub(r"\$\$|\$\{[^{}]*\}|\$\w+", value, text)
 
     def _assign(self, words: list[str]) -> None:
         for word in words:
@@ -77,10 +84,12 @@ class Shell:
 class _Reader:
     def __init__(self, text: str, shell: Shell) -> None:
         self._text, self._shell, self._at, self._size = text, shell, 0, 0
+        self._words = 0
 
     def commands(self) -> Iterator[list[str]]:
         words: list[str] = []
         target = end = None
+        assigns = True
         while self._take(_SPACE) is not None and self._at < len(self._text):
             if not _PLACEHOLDER.match(self._text, self._at) and (redirect := self._take(_REDIRECT)):
                 self._take(_SPACE)
@@ -99,7 +108,10 @@ class _Reader:
                     yield words
                 words = []
             else:
-                words += self._word(assigns=all(w in _DECLARES or ASSIGNMENT.match(w) for w in words))
+                assigns = not words or (
+                    assigns and bool(words[-1] in _DECLARES or ASSIGNMENT.match(words[-1]))
+                )
+                words += self._word(assigns=assigns)
         if words:
             yield words
 
@@ -126,6 +138,9 @@ class _Reader:
 
     def _word(self, *, assigns: bool = False) -> list[str]:
         """No word, one, or those that a variable splits into. An assignment is never split."""
+        self._words += 1
+        if self._words > MAX_WORDS:
+            raise CliError(f"a script may have {MAX_WORDS:,} words; give only the part that starts vLLM")
         word, quoted = "", False
         assigns = assigns and bool(re.compile(r"[A-Za-z_]\w*\+?=").match(self._text, self._at))
         while self._at < len(self._text):
@@ -146,8 +161,8 @@ class _Reader:
                 word += self._text[self._at + 1]
                 self._at += 2
             elif char in "$`":
-                value = self._expansion()
-                word += value if assigns or _GAP in value else re.sub(r"\s+", _BREAK, value)
+                value = self.expansion()
+                word += value if assigns or GAP in value else re.sub(r"\s+", _BREAK, value)
             elif char != "\\":
                 break
         return [word] if assigns else [part for part in word.split(_BREAK) if part] or [""] * quoted
@@ -179,10 +194,10 @@ class _Reader:
             if escaped := self._take(re.compile(r'\\[\\"$`\n]')):
                 word += escaped[1].strip("\n")
             else:
-                word += self._take(_QUOTED) or self._take(re.compile(r"\\|\$(?=')")) or self._expansion()
+                word += self._take(_QUOTED) or self._take(re.compile(r"\\|\$(?=')")) or self.expansion()
         return word
 
-    def _expansion(self) -> str:
+    def expansion(self) -> str:
         if self._text[self._at] == "`":
             return "" if self._until("`").startswith("#") else gap("a command's output")
         if text := self._take(re.compile(r"\$'(?:[^'\\]|\\.)*'")):
@@ -202,7 +217,7 @@ class _Reader:
         return value
 
     def _value(self, name: str, operator: str, other: str) -> str:
-        value = self._shell.values.get(name)
+        value = self._shell.values.get(name, "~" if name == "HOME" else None)
         if (operator in "-=" and not value) or (operator == "+" and value):
             value = " ".join(_Reader(f'"{other.strip(chr(34))}"', self._shell)._word())
             if operator == "=":

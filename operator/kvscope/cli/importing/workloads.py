@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 
 from kvscope.api.pod_template import PodSpec
 from kvscope.cli.importing import commands
+from kvscope.cli.importing.gaps import gap
 from kvscope.cli.importing.server import Server
-from kvscope.cli.importing.shell import gap
 from kvscope.plan.core.world import Manifest
 
 ConfigMaps = Mapping[str, Mapping[str, str]]
