@@ -93,4 +93,5 @@ def prometheus(folder, kubeconfig, *, operator_url=None):
             assert answer["status"] == "success", (text, answer)
             return answer["data"]["result"]
 
+        query.url = f"http://{address}"
         yield query
