@@ -52,6 +52,11 @@ def on_the_scheduler(prompts, *, blocks, layout, stock, budget=None):
         rig.scheduler.kvscope.endings._marks = frozenset({TOOL_CALL})
     reused = []
     for prompt in prompts:
+        if (
+            layout.to_run(prompt.tokens) > blocks
+        ):  # An engine would refuse it, and a scheduler waits for ever.
+            reused.append(0)
+            continue
         rig.now, rig.says = prompt.at, TOOL_CALL if prompt.calls_tool else 1
         tokens = [token for block in prompt.blocks for token in [block] * 4]
         request_id = rig.add(stamp(prompt.tenant), tokens + [0] * bool(prompt.tokens % size))

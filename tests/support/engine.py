@@ -142,7 +142,18 @@ class StockEngine(_Server):
 
 
 class EnginePod(_Server):
-    def __init__(self, folder, *, model=None, flags=None, env=None, fork=True, chat_template=None, **policy):
+    def __init__(
+        self,
+        folder,
+        *,
+        model=None,
+        flags=None,
+        env=None,
+        fork=True,
+        chat_template=None,
+        rewrites=(),
+        **policy,
+    ):
         """`model` is `{name: bytes}`, and `policy` gives fields of the first bundle."""
         super().__init__(folder, flags=flags, env=env, fork=fork)
         self.admin = httpx2.Client(
@@ -155,6 +166,7 @@ class EnginePod(_Server):
         model = model or tiny_model()
         self.model_digest = self.add_content(model)
         given = {key: str(self.flags[flag]) for flag, key in _IDENTITY_FLAGS.items() if self.flags.get(flag)}
+        given |= {identity.REWRITES: ",".join(sorted(rewrites))} if rewrites else {}
         self._version = version_of(model, chat_template=chat_template, settings=given)
         self.bundle = None
         self.write_bundle(**policy)

@@ -67,6 +67,8 @@ class Cache(ApiModel):
     """The most of the pool that public prefixes may pin."""
     offload: Offload = Offload()
     """Tiers that keep what the pool has no room for."""
+    fingerprint_tokens: int | None = Field(None, ge=64, le=8192)
+    """Put a keyed fingerprint of every so many prompt tokens into each record, for `kvscope simulate`."""
 
 
 class PrefixVariant(ApiModel):

@@ -23,6 +23,15 @@ def test_variants_reach_the_pods_of_the_same_version(sim):
     )
 
 
+def test_fingerprints_are_turned_on_without_a_restart_and_an_old_runtime_says_that_it_has_none(sim):
+    before, template = sim.serve().bundles().bundle, sim.template()
+    sim.reports = {"features": features.FIRST_RELEASE}
+    sim.patch("CacheNamespace", "chat", spec={"cache": {"fingerprintTokens": 256}}).settle()
+    assert (before.fingerprint_tokens, sim.bundles().bundle.fingerprint_tokens) == (None, 256)
+    assert sim.template() == template
+    assert "fingerprints" in sim.status("CacheNamespace", "chat", "Stalled")["message"]
+
+
 def test_an_old_runtime_and_a_variant_that_failed_show_in_the_status(sim):
     progress = {"agent": {"state": "ready", "message": "variants[0]: It cannot be rendered"}}
     sim.reports = {"features": features.FIRST_RELEASE, "public_prefixes": progress}

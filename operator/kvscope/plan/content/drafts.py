@@ -120,6 +120,7 @@ def _draft(
         max_policy_age=seconds(max_age) if max_age else None,
         eviction=cache.spec.cache.eviction,
         public_share=magnitude(cache.spec.cache.public_share) / 100,
+        fingerprint_tokens=cache.spec.cache.fingerprint_tokens,
         adapters=tuple(entries),
         public_prefixes=tuple(prefixes),
     )

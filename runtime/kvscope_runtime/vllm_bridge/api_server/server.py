@@ -32,6 +32,7 @@ from kvscope_runtime.vllm_bridge.api_server import (
     link,
     models,
     outputs,
+    prompts,
     renderer,
     schemas,
     settings,
@@ -148,6 +149,7 @@ def _hook_serving_code(state: Any, engine: VllmEngine, pod: PodState, patches: P
     link.listen(client, patches)
     stamps.stamp_requests(client, engine.loras, patches)
     outputs.count_outputs(client.output_processor, patches)
+    prompts.fingerprint_prompts(client.output_processor, patches)
     models.bind_models(state.openai_serving_models, engine.loras, pod, patches)
     intake.pace_prompts(client, patches)
     renderer.share_threads(client.renderer, patches)

@@ -19,6 +19,7 @@ from kvscope_runtime.contract.features import (
     FAIR_GRAMMARS,
     FAIR_QUEUE,
     FAST_STEPS,
+    FINGERPRINTS,
     MEDIA_INPUTS,
     MODEL_NAMES,
     OUTPUT_TOKENS,
@@ -209,6 +210,17 @@ OUTPUTS = Hook(
     patches=(f"{_OUTPUTS}:OutputProcessor.add_request(request)",),
     uses=("vllm.v1.engine.detokenizer:IncrementalDetokenizer.num_output_tokens",),
     features=(OUTPUT_TOKENS,),
+)
+PROMPTS = Hook(
+    "prompts",
+    "api_server",
+    "a record holds the fingerprints of its prompts, on request",
+    patches=(f"{_OUTPUTS}:OutputProcessor.add_request(request)",),
+    uses=(
+        "vllm.v1.engine:EngineCoreRequest.prompt_token_ids",
+        "vllm.v1.engine:EngineCoreRequest.external_req_id",
+    ),
+    features=(FINGERPRINTS,),
 )
 SPANS = Hook(
     "spans",
