@@ -2485,6 +2485,12 @@ spec:
                         description: Encrypted files.
                     type: object
                     description: Tiers that keep what the pool has no room for.
+                  fingerprintTokens:
+                    maximum: 8192
+                    minimum: 64
+                    type: integer
+                    description: Put a keyed fingerprint of every so many prompt tokens into each record, for `kvscope
+                      simulate`.
                 type: object
                 description: The size of the pool and how it is evicted.
                 default: {}
