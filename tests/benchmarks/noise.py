@@ -2,8 +2,8 @@
 
     python -m tests.benchmarks.noise
 
-The tiny model's template prints tools as they are sent and, like Qwen3.5's, takes a system message only at the
-start. The tiny gpt-oss has its chats rendered by Harmony.
+The tiny model's template prints tools as they are sent and, like Qwen3.5's, takes a system message only at
+the start. The tiny gpt-oss has its chats rendered by Harmony.
 """
 
 import secrets
