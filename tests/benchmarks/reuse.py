@@ -1,10 +1,10 @@
 """Prompt tokens reused by Adaptive eviction, as a ratio to stock vLLM's LRU with per-tenant salts.
 
-    python -m tests.benchmarks.reuse [TRACE] [--blocks N ...] [--variations] [--seed N]
+    python -m tests.benchmarks.reuse [TRACE] [--blocks N ...] [--offload-blocks N ...] [--variations]
 
 It counts tokens and not time, so it gives the same figures on any machine. Without a trace it runs the
 synthetic workloads. `--variations` also replays the trace with signals taken away, and its conversations
-mixed anew, at the first two sizes.
+mixed anew, at the first two sizes. `--offload-blocks` puts memory tiers beside the first size.
 """
 
 import argparse
@@ -22,9 +22,11 @@ from tests.support import workloads
 SIZES = (1000, 2000, 4000, 8000, 16000, 32000)
 
 
-def compare(prompts, blocks, *caches):
+def compare(prompts, blocks, *caches, offload=0):
     tokens = sum(prompt.tokens for prompt in prompts)
-    return [512 * sum(cache(prompts, blocks=blocks, block_size=512)) / tokens for cache in caches]
+    return [
+        512 * sum(cache(prompts, blocks=blocks, block_size=512, offload=offload)) / tokens for cache in caches
+    ]
 
 
 def ratio(stock, ours):
@@ -39,6 +41,18 @@ def real_trace(prompts, sizes):
         ratios.append(ours / stock if ours and stock else float("nan"))
         figures = f"{ratio(stock, ours)} | {statistics.geometric_mean(ratios):.3f} | {best:.1%}"
         print(f"| {blocks:,} | {stock:.1%} | {ours:.1%} | {figures} |", flush=True)
+
+
+def with_tiers(prompts, blocks, tiers):
+    prompts = salted(assign_tenants(prompts, 16))
+    (alone,) = compare(prompts, blocks, replay.stock)
+    print("\n| Tier | Stock | kvscope | Ratio | To stock without a tier | Optimum |")
+    for offload in tiers:
+        stock, ours, best = compare(
+            prompts, blocks, replay.stock, replay.kvscope, replay.optimal, offload=offload
+        )
+        ratios = f"{ratio(stock, ours)} | {ratio(alone, ours)}"
+        print(f"| {offload:,} | {stock:.2%} | {ours:.2%} | {ratios} | {best:.1%} |", flush=True)
 
 
 def remixed(prompts, rng, *, rate=1.0, half=None):
@@ -89,11 +103,14 @@ if __name__ == "__main__":
     parser.add_argument("trace", nargs="?", type=Path, help="in Mooncake's format, with blocks of 512 tokens")
     parser.add_argument("--seed", type=int, default=7)
     parser.add_argument("--blocks", nargs="+", type=int, default=SIZES)
+    parser.add_argument("--offload-blocks", nargs="+", type=int)
     parser.add_argument("--variations", action="store_true")
     arguments = parser.parse_args()
     if arguments.trace:
         read = read_trace(arguments.trace, block_size=512)
         real_trace(read, arguments.blocks)
+        if arguments.offload_blocks:
+            with_tiers(read, arguments.blocks[0], arguments.offload_blocks)
         if arguments.variations:
             variations(read, arguments.blocks[:2], arguments.seed)
     else:

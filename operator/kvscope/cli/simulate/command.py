@@ -15,6 +15,7 @@ from kvscope.cli.simulate import MOST_BLOCKS
 if TYPE_CHECKING:
     from kvscope_runtime.contract.bundle import Amount
 
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
 _sizing = partial(typer.Option, rich_help_panel="Recommending")
 
 
@@ -41,6 +42,9 @@ def simulate(
             min=1, max=MOST_BLOCKS, help="The cache's size: as in the records, or 4000, by default."
         ),
     ] = None,
+    offload_blocks: Annotated[
+        int, typer.Option(min=0, max=MOST_BLOCKS, help="The size of a memory tier, in blocks.")
+    ] = 0,
     cache: Annotated[
         str | None, typer.Option(metavar="[NAMESPACE/]NAME", help="Read only this CacheNamespace's records.")
     ] = None,
@@ -61,13 +65,14 @@ def simulate(
     ] = Eviction.Adaptive,
     by_tenant: Annotated[bool, typer.Option("--by-tenant", help="Also print each tenant's reuse.")] = False,
     plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Draw reuse against cache size: .png, .svg or .pdf.")
+        Path | None,
+        typer.Option(dir_okay=False, help="Draw reuse against each tier's size: .png, .svg or .pdf."),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object in place of the table.")
     ] = False,
     recommend: Annotated[
-        bool, _sizing("--recommend", help="Print sizes and budgets, as YAML, in place of the table.")
+        bool, _sizing("--recommend", help="Print sizes and budgets as YAML; with --blocks, a memory tier's.")
     ] = False,
     manifests: Annotated[
         list[Path] | None, _sizing(metavar="PATH", help="Your own resources, to set them in. Repeatable.")
@@ -83,13 +88,13 @@ def simulate(
     """Replay your traffic through stock LRU, kvscope and the offline optimum, to size a cache and budgets."""
     from kvscope.cli.output import say
     from kvscope.cli.simulate import report
-    from kvscope.cli.simulate.compare import Comparison
+    from kvscope.cli.simulate.compare import Comparison, Curves
     from kvscope.cli.simulate.model import ModelError, read_layers
     from kvscope.cli.simulate.traffic import read_traffic
     from kvscope_runtime.contract.bundle import Budget
 
-    if plot and plot.suffix.lower() not in report.PLOT_FORMATS:
-        raise typer.BadParameter(f"must end in one of {', '.join(report.PLOT_FORMATS)}", param_hint="--plot")
+    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise typer.BadParameter(f"must end in one of {', '.join(_PLOT_FORMATS)}", param_hint="--plot")
     if plot and not plot.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {plot.parent}", param_hint="--plot")
     if recommend:
@@ -100,14 +105,20 @@ def simulate(
             "json": as_json,
             "plot": plot,
         }
-        _refuse(own | {"blocks": blocks}, "cannot be given with --recommend")
+        _refuse(own | {"offload-blocks": offload_blocks}, "cannot be given with --recommend")
     else:
-        _refuse({"manifests": manifests, "token-bytes": token_bytes, "devices": devices}, "needs --recommend")
+        _refuse({"manifests": manifests, "devices": devices}, "needs --recommend")
     budget = Budget(guaranteed=_amount(guaranteed, "guaranteed"), limit=_amount(limit, "limit"))
     try:
         layers = read_layers(model) if model else None
     except ModelError as error:
         raise CliError(str(error)) from None
+    if layers and layers.kinds != ("full",) and (offload_blocks or (recommend and blocks)):
+        raise CliError(
+            "a memory tier is simulated only under full attention; "
+            "for a rough figure, give the tier's size as --blocks, without --recommend"
+        )
+    token_bytes = token_bytes or (layers.token_bytes if layers else 0)
     traffic = read_traffic(paths, block_size=block_size, cache=cache)
     recorded = traffic.recorded
     for note in recorded.notes if recorded else ():
@@ -123,20 +134,20 @@ def simulate(
     if recommend:
         from kvscope.cli.simulate.recommendation import recommendation
 
-        text = recommendation(comparison, traffic, manifests or (), token_bytes=token_bytes, devices=devices)
-        typer.echo(text, nl=False)
+        given = {"token_bytes": token_bytes, "devices": devices or 0, "blocks": blocks or 0}
+        typer.echo(recommendation(comparison, traffic, manifests or (), **given), nl=False)
         return
-    blocks = blocks or traffic.blocks
-    reuse = comparison.at(blocks)
-    sizes = {min(max(int(blocks * 2**step), 1), MOST_BLOCKS) for step in range(-3, 4)} if plot else ()
-    curve = [reuse if size == blocks else comparison.at(size) for size in sorted(sizes)]
+    reuse = comparison.at(blocks or traffic.blocks, offload_blocks)
+    curves = comparison.around(reuse) if plot else Curves()
     if as_json:
-        typer.echo(json.dumps(report.as_json(comparison, reuse, curve, recorded), indent=2))
+        typer.echo(json.dumps(report.as_json(comparison, reuse, curves, recorded), indent=2))
     else:
         report.print_table(comparison, reuse, recorded, by_tenant=by_tenant)
     if plot:
+        from kvscope.cli.simulate.plot import plot as draw
+
         try:
-            report.plot(comparison, curve, plot, chosen=blocks)
+            draw(comparison, reuse, curves, plot, token_bytes=token_bytes)
         except OSError as error:
             raise CliError(f"Cannot write {plot}: {error.strerror}.") from None
 

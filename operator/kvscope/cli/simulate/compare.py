@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from kvscope.cli.simulate import MOST_BLOCKS, hybrid, replay
 from kvscope.cli.simulate.model import ModelLayers
@@ -30,6 +31,7 @@ class Reuse:
     """Shares of prompt tokens reused by a cache of `blocks`. All but `unisolated` keep tenants apart."""
 
     blocks: int
+    offload_blocks: int
     stock: float
     kvscope: float
     optimal: float
@@ -40,8 +42,18 @@ class Reuse:
     by_tenant: dict[str, TenantReuse]
 
 
+class Curves(NamedTuple):
+    """Around a chosen size: the device's without a tier, and the tier's beside the chosen device."""
+
+    device: Sequence[Reuse] = ()
+    memory: Sequence[Reuse] = ()
+
+
 class Comparison:
-    """Sizes are in blocks of the trace's size, in every layer. Each of the prompts' pools has that many."""
+    """Sizes are in blocks of the trace's size, in every layer. Each of the prompts' pools has that many.
+
+    `offload` is the memory tier's, which only full attention may have.
+    """
 
     def __init__(
         self,
@@ -86,26 +98,40 @@ class Comparison:
         return ((name, alike(prompts, tenants=1, budget=Budget())) for name, prompts in own.items())
 
     def stock(self, blocks: int) -> float:
-        return self._share(self._stock(self._salted, blocks))
+        return self._share(self._stock(self._salted, blocks, 0))
 
-    def kvscope(self, blocks: int, *, budgets: Mapping[str, Budget] | None = None) -> float:
-        return self._share(self._kvscope(blocks, budgets or self._budget))
+    def kvscope(self, blocks: int, offload: int = 0, *, budgets: Mapping[str, Budget] | None = None) -> float:
+        return self._share(self._kvscope(blocks, offload, budgets or self._budget))
 
-    def at(self, blocks: int) -> Reuse:
+    def around(self, chosen: Reuse) -> Curves:
+        def sizes(middle: int) -> list[int]:
+            return sorted({min(max(int(middle * 2**step), 1), MOST_BLOCKS) for step in range(-3, 4)})
+
+        def at(blocks: int, offload: int) -> Reuse:
+            is_chosen = (blocks, offload) == (chosen.blocks, chosen.offload_blocks)
+            return chosen if is_chosen else self.at(blocks, offload)
+
+        tiers = sizes(chosen.offload_blocks) if chosen.offload_blocks else ()
+        return Curves(
+            [at(size, 0) for size in sizes(chosen.blocks)], [at(chosen.blocks, size) for size in tiers]
+        )
+
+    def at(self, blocks: int, offload: int = 0) -> Reuse:
         prompts, layout, size, pool = self._salted, self._layout, self._layout.block_size, self._pool(blocks)
-        stock, ours = self._stock(prompts, blocks), self._kvscope(blocks, self._budget)
+        stock, ours = self._stock(prompts, blocks, offload), self._kvscope(blocks, offload, self._budget)
         # With checkpoints the optimum is not known. No cache beats one that got them for nothing.
         chains = sum(group.kind == "full" for group in layout.groups)
         room = pool // chains if chains else sys.maxsize
-        best = _in_each_pool(prompts, partial(replay.optimal, blocks=room, block_size=size))
+        best = _in_each_pool(prompts, partial(replay.optimal, blocks=room, block_size=size, offload=offload))
         sent = self._by_tenant([prompt.tokens for prompt in prompts])
         stock_by, ours_by = self._by_tenant(stock), self._by_tenant(ours)
         return Reuse(
             blocks=blocks,
+            offload_blocks=offload,
             stock=self._share(stock),
             kvscope=self._share(ours),
             optimal=self._share(best),
-            unisolated=None if prompts[0].pool else self._share(self._stock(self._shared, blocks)),
+            unisolated=None if prompts[0].pool else self._share(self._stock(self._shared, blocks, offload)),
             too_large=sum(layout.to_run(prompt.tokens) > pool for prompt in prompts),
             by_tenant={
                 name: TenantReuse(tokens, stock_by[name] * size / tokens, ours_by[name] * size / tokens)
@@ -116,14 +142,14 @@ class Comparison:
     def _pool(self, blocks: int) -> int:
         return blocks * self.block_size // self._layout.block_size * self._layout.width
 
-    def _stock(self, prompts: Sequence[Prompt], blocks: int) -> list[int]:
-        run = partial(replay.stock, block_size=self.block_size)
+    def _stock(self, prompts: Sequence[Prompt], blocks: int, offload: int) -> list[int]:
+        run = partial(replay.stock, block_size=self.block_size, offload=offload)
         if self._layout.has_checkpoints:
             run = partial(hybrid.stock, layout=self._layout)
         return _in_each_pool(prompts, partial(run, blocks=self._pool(blocks)))
 
-    def _kvscope(self, blocks: int, budget: replay.Budgets) -> list[int]:
-        run = partial(replay.kvscope, block_size=self.block_size)
+    def _kvscope(self, blocks: int, offload: int, budget: replay.Budgets) -> list[int]:
+        run = partial(replay.kvscope, block_size=self.block_size, offload=offload)
         if self._layout.has_checkpoints:
             run = partial(hybrid.kvscope, layout=self._layout)
         run = partial(run, blocks=self._pool(blocks), eviction=self._eviction, budget=budget)

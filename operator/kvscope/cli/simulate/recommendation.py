@@ -17,6 +17,7 @@ from kvscope.cli.simulate.traffic import Traffic
 from kvscope.plan.core.world import Manifest
 
 _MOST_LISTED = 20
+_NO_BYTES = "To get that as cache.{}, give --model or --token-bytes."
 
 
 class _Resources:
@@ -66,22 +67,25 @@ def recommendation(
     traffic: Traffic,
     manifests: Sequence[Path],
     *,
-    token_bytes: int | None,
-    devices: int | None,
+    token_bytes: int,
+    devices: int,
+    blocks: int,
 ) -> str:
+    """Each number is 0 where it is not given."""
     resources, model = _Resources(traffic.recorded, manifests), comparison.model
-    engine, token_bytes = resources.engine, token_bytes or (model.token_bytes if model else 0)
+    engine = resources.engine
     devices = devices or engine.tensor_parallel_size * engine.pipeline_parallel_size
     context = model.context if model else 0
     if engine.max_model_len is not None:
         context = max(tokens_in(engine.max_model_len), 0)
-    sizing = size_up(comparison, traffic.recorded, context=context)
-    if token_bytes:
-        size = _quantity(sizing.tokens * token_bytes // devices)
-        resources.cache["spec"].setdefault("cache", {})["sizePerDevice"] = size
-    head = [*_about_the_traffic(sizing, traffic), *_about_the_size(sizing, token_bytes, devices)]
-    if not context and engine.max_model_len is None:
-        head.append("The engine starts only if that holds engine.maxModelLen.")
+    sizing = size_up(comparison, traffic.recorded, context=context, blocks=blocks)
+    head = [*_about_the_traffic(sizing, traffic)]
+    if blocks:
+        head += _set_memory(resources.cache["spec"], sizing, token_bytes)
+    else:
+        head += _set_device(resources.cache["spec"], sizing, token_bytes, devices)
+        if not context and engine.max_model_len is None:
+            head.append("The engine starts only if its cache holds engine.maxModelLen.")
     if not resources.are_own:
         head.append("Copy the sizes and budgets into your own manifests. Applying these would replace those.")
     documents = [_comment(head) + as_yaml([resources.cache])]
@@ -97,15 +101,42 @@ def recommendation(
     return "---\n".join(documents)
 
 
+def _set_device(spec: Manifest, sizing: Sizing, token_bytes: int, devices: int) -> list[str]:
+    parts = {"running requests": sizing.running, "public prefixes": sizing.public}
+    spare = " and ".join(f"{tokens:,} for {use}" for use, tokens in parts.items() if tokens)
+    needed = f"The cache needs {sizing.tokens:,} tokens" + (f", with {spare}." if spare else ".")
+    if not token_bytes:
+        return [needed, _NO_BYTES.format("sizePerDevice")]
+    spec.setdefault("cache", {})["sizePerDevice"] = _quantity(sizing.tokens * token_bytes // devices)
+    return [f"{needed} Each takes {token_bytes:,} bytes, over {count(devices, 'device')}."]
+
+
+def _set_memory(spec: Manifest, sizing: Sizing, token_bytes: int) -> list[str]:
+    if not sizing.memory:
+        return ["A device of this size needs no memory tier."]
+    needed = f"Beside a device of this size, the memory tier needs {sizing.memory:,} tokens."
+    if not token_bytes:
+        return [needed, _NO_BYTES.format("offload.memory")]
+    ranks = spec.get("engine", {}).get("dataParallelSize", 1)
+    offload = spec.setdefault("cache", {}).setdefault("offload", {})
+    offload["memory"] = _quantity(sizing.memory * token_bytes * ranks)
+    return [f"{needed} Each takes {token_bytes:,} bytes."]
+
+
 def _set_budget(spec: Manifest, policy: PolicySizing) -> None:
-    budget = spec.pop("budget", {})
-    budget.pop("guaranteed", None)
-    if policy.guaranteed:
-        limit = str(budget.get("limit"))
-        budget["guaranteed"] = min(policy.guaranteed, int(limit)) if limit.isdigit() else policy.guaranteed
-    if policy.limit:
+    budget = _with_guarantee(spec.pop("budget", {}), policy.guaranteed)
+    if policy.limit and "guaranteed" not in budget:
         budget.setdefault("limit", policy.limit)
+    if policy.guaranteed_in_memory:
+        budget["offload"] = _with_guarantee(budget.get("offload", {}), policy.guaranteed_in_memory)
     spec |= {"budget": budget} if budget else {}
+
+
+def _with_guarantee(bounds: Manifest, tokens: int) -> Manifest:
+    """One that is there may be a promise to someone, so it goes only for another."""
+    if (limit := str(bounds.get("limit"))).isdigit():
+        tokens = min(tokens, int(limit))
+    return bounds | {"guaranteed": tokens} if tokens else bounds
 
 
 def _about_the_traffic(sizing: Sizing, traffic: Traffic) -> Iterator[str]:
@@ -115,16 +146,6 @@ def _about_the_traffic(sizing: Sizing, traffic: Traffic) -> Iterator[str]:
         f"Replayed with these settings, {count(len(prompts), 'prompt')} of {span(prompts[-1].at)} reuse "
         f"{sizing.reused:.1%} of their tokens. With no end of room they reuse {sizing.ceiling:.1%}.{before}"
     )
-
-
-def _about_the_size(sizing: Sizing, token_bytes: int, devices: int) -> Iterator[str]:
-    parts = {"running requests": sizing.running, "public prefixes": sizing.public}
-    spare = " and ".join(f"{tokens:,} for {use}" for use, tokens in parts.items() if tokens)
-    yield f"The cache needs {sizing.tokens:,} tokens" + (f", with {spare}." if spare else ".")
-    if token_bytes:
-        yield f"A token takes {token_bytes:,} bytes, over {count(devices, 'device')}."
-    else:
-        yield "To get that as cache.sizePerDevice, give --model or --token-bytes."
 
 
 def _about_a_policy(policy: PolicySizing) -> str:

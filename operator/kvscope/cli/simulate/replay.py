@@ -1,6 +1,7 @@
 """The three caches, for full attention. Each returns how many blocks of each prompt were reused.
 
 A prompt that is larger than the cache, which vLLM would refuse, reuses and leaves nothing.
+`offload` is the size of a memory tier, in blocks.
 """
 
 import heapq
@@ -8,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+from kvscope.cli.simulate.offload import ScopedTier, StockTier
 from kvscope.cli.simulate.table import HashTable
 from kvscope.cli.simulate.trace import Prompt
 from kvscope_runtime.cache.accounts import Visit
@@ -20,9 +22,10 @@ Budgets = Budget | Mapping[str, Budget] | None
 """One for all, or each tenant's own."""
 
 
-def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:
+def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int, offload: int = 0) -> list[int]:
     """vLLM's one free list: empty blocks first, then the least recently used, a prompt's end first."""
     table, free, reused = HashTable(), OrderedDict.fromkeys(range(blocks)), []
+    tier = StockTier(offload) if offload else None
     for prompt in prompts:
         matchable, needed = _shape(prompt, block_size)
         if needed > blocks:
@@ -37,7 +40,8 @@ def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[in
         free.update(dict.fromkeys(reversed(hit + new)))
         if needed > len(prompt.blocks):
             free.move_to_end(new[-1], last=False)
-        reused.append(len(hit))
+        loaded = tier.serve(prompt.blocks, on_device=len(hit), matchable=matchable) if tier else 0
+        reused.append(len(hit) + loaded)
     return reused
 
 
@@ -48,6 +52,7 @@ def kvscope(
     block_size: int,
     eviction: Eviction = "Adaptive",
     budget: Budgets = None,
+    offload: int = 0,
 ) -> list[int]:
     """The cache that pods run, with each tenant as one scope under `budget`."""
     table, reused, now = HashTable(), [], 0.0
@@ -55,6 +60,7 @@ def kvscope(
         range(blocks), layout=Layout.plain(block_size), forget=table.forget, clock=lambda: now
     )
     stamps = admit(cache, prompts, eviction=eviction, budget=budget)
+    tier = ScopedTier(offload, cache) if offload else None
     for prompt in prompts:
         matchable, needed = _shape(prompt, block_size)
         if needed > blocks:
@@ -62,16 +68,33 @@ def kvscope(
             continue
         now, whole = prompt.at, len(prompt.blocks)
         visit = visit_of(prompt, stamps[prompt.tenant], cache)
-        hit = table.lookup(prompt.blocks[:matchable])
-        cache.pool.claim(hit)
+        if tier:
+            hit = _restored(prompt.blocks[:matchable], visit, cache, table, tier)
+        else:
+            cache.pool.claim(hit := table.lookup(prompt.blocks[:matchable]))
         new = cache.take(visit, needed - len(hit))
         table.forget(new)
         table.store(new, prompt.blocks[len(hit) :])
         cache.explain(visit, tokens=(), hashes=prompt.blocks, matched_tokens=len(hit) * block_size)
         held = hit + new
-        cache.release(visit, hashes=prompt.blocks, idle=held[:whole], empty=held[whole:])
+        kept = cache.release(visit, hashes=prompt.blocks, idle=held[:whole], empty=held[whole:])
+        if tier and kept:
+            tier.store(visit, prompt.blocks, held, kept)
         reused.append(len(hit))
     return reused
+
+
+def _restored(
+    hashes: Sequence[int], visit: Visit, cache: ScopedCache, table: HashTable, tier: ScopedTier
+) -> list[int]:
+    """The hit, once the device has been given what only the tier had."""
+    holders = table.holders
+    near = list(takewhile(lambda each: each in holders or tier.has(visit, each), hashes))
+    cache.pool.claim([holders[each][0] for each in near if each in holders])
+    if missing := [each for each in near if each not in holders]:
+        table.forget(new := cache.take(visit, len(missing)))
+        table.store(new, missing)
+    return table.lookup(near)
 
 
 def admit(
@@ -90,8 +113,8 @@ def visit_of(prompt: Prompt, stamp: Stamp, cache: ScopedCache) -> Visit:
     return visit
 
 
-def optimal(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[int]:
-    """Belady's rule: evict the block that is next needed latest. No cache of this size reuses more."""
+def optimal(prompts: Sequence[Prompt], *, blocks: int, block_size: int, offload: int = 0) -> list[int]:
+    """Belady's rule: evict the block that is next needed latest. No two tiers of these sizes reuse more."""
     fitting = [one if _shape(one, block_size)[1] <= blocks else Prompt(1, ()) for one in prompts]
     cached: dict[int, int] = {}
     """From each block to when it is next needed."""
@@ -102,7 +125,7 @@ def optimal(prompts: Sequence[Prompt], *, blocks: int, block_size: int) -> list[
         reused.append(len(list(takewhile(cached.__contains__, prompt.blocks[:matchable]))))
         for block in prompt.blocks:
             cached.pop(block, None)
-        while len(cached) + needed > blocks:
+        while len(cached) + needed > blocks + offload:
             when, _, block = heapq.heappop(latest)
             if cached.get(block) == -when:
                 del cached[block]

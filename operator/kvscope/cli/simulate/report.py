@@ -1,9 +1,7 @@
-"""A comparison as a table, as JSON and as a picture."""
+"""A comparison as a table and as JSON."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -11,13 +9,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvscope.cli.output import count
-from kvscope.cli.simulate.compare import Comparison, Reuse
+from kvscope.cli.simulate.compare import Comparison, Curves, Reuse
 from kvscope.cli.simulate.records import Recorded
 
-PLOT_FORMATS = (".png", ".svg", ".pdf")
 _MOST_TENANTS = 20
 
-_LABELS = {
+LABELS = {
     "unisolated": "Stock LRU, no isolation",
     "stock": "Stock LRU, salted per tenant",
     "kvscope": "kvscope",
@@ -26,11 +23,12 @@ _LABELS = {
 
 
 def as_json(
-    comparison: Comparison, reuse: Reuse, curve: Sequence[Reuse], recorded: Recorded | None
+    comparison: Comparison, reuse: Reuse, curves: Curves, recorded: Recorded | None
 ) -> dict[str, object]:
-    summary: dict[str, object] = {name: getattr(reuse, name) for name in _LABELS} | {
+    summary: dict[str, object] = {name: getattr(reuse, name) for name in LABELS} | {
         "isolation_cost": None if reuse.unisolated is None else reuse.unisolated - reuse.stock,
         "blocks": reuse.blocks,
+        "offload_blocks": reuse.offload_blocks,
         "block_size": comparison.block_size,
         "requests": comparison.requests,
         "prompt_tokens": comparison.prompt_tokens,
@@ -42,8 +40,10 @@ def as_json(
         summary |= {"recorded": recorded.reused, "pools": comparison.pools}
     if comparison.model:
         summary["model"] = asdict(comparison.model)
-    if curve:
-        summary["curve"] = [{name: getattr(point, name) for name in ("blocks", *_LABELS)} for point in curve]
+    for key, curve in (("curve", curves.device), ("offload_curve", curves.memory)):
+        if curve:
+            names = ("blocks", "offload_blocks", *LABELS)
+            summary[key] = [{name: getattr(point, name) for name in names} for point in curve]
     return summary
 
 
@@ -53,12 +53,13 @@ def print_table(comparison: Comparison, reuse: Reuse, recorded: Recorded | None,
         f"{comparison.requests:,} requests, {comparison.prompt_tokens:,} prompt tokens, "
         f"{count(len(reuse.by_tenant), 'scope' if recorded else 'tenant')}; "
         f"{reuse.blocks:,} blocks of {comparison.block_size:,} tokens"
+        + (f", and {reuse.offload_blocks:,} in memory" if reuse.offload_blocks else "")
         + (f" in each of {comparison.pools:,} pools" if comparison.pools > 1 else "")
     )
     if comparison.model:
         console.print(f"Groups of layers: {comparison.model}")
     table = _table("Cache", "Tokens reused", "Against salted stock")
-    for name, label in _LABELS.items():
+    for name, label in LABELS.items():
         if (share := getattr(reuse, name)) is not None:
             table.add_row(label, f"{share:.1%}", f"{share / reuse.stock:.2f}x" if reuse.stock else "-")
     console.print(table)
@@ -90,33 +91,3 @@ def _print_tenants(console: Console, reuse: Reuse) -> None:
 
 def _table(first: str, *figures: str) -> Table:
     return Table(first, *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD)
-
-
-def plot(comparison: Comparison, curve: Sequence[Reuse], path: Path, *, chosen: int) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
-    figure = Figure(figsize=(8, 4.8), layout="constrained")
-    axes = figure.subplots()
-    sizes = [point.blocks for point in curve]
-    lines = (
-        ("optimal", "#009e73", ":"),
-        ("kvscope", "#0072b2", "-"),
-        ("stock", "#d55e00", "-"),
-        ("unisolated", "#555555", "--"),  # Last, since it often lies on the one before.
-    )
-    for name, color, style in lines:
-        if None not in (shares := [getattr(point, name) for point in curve]):
-            axes.plot(sizes, shares, label=_LABELS[name], color=color, linestyle=style, marker="o", ms=4)
-    axes.axvline(chosen, color="#cccccc", zorder=0)
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    axes.set_ylim(bottom=0)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_xlabel(f"Cache size (blocks of {comparison.block_size:,} tokens)")
-    axes.set_ylabel("Prompt tokens reused")
-    axes.set_title(f"{comparison.requests:,} requests from {len(curve[0].by_tenant):,} tenants")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#eeeeee")
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=150)

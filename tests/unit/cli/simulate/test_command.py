@@ -149,6 +149,16 @@ def test_the_plot_is_drawn_around_the_chosen_size(simulate, tmp_path):
     assert (tmp_path / "reuse.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_memory_tier_keeps_what_the_device_loses_and_has_a_curve_of_its_own(simulate, tmp_path):
+    options = ("--blocks", "4", "--tenants", "3", "--json")
+    assert json.loads(simulate(*options).stdout)["kvscope"] == 0
+    result = json.loads(simulate(*options, "--offload-blocks", "8", "--plot", str(tmp_path / "a.svg")).stdout)
+    assert [result[name] for name in ("stock", "kvscope", "optimal")] == [8 / 40] * 3
+    curve = {point["offload_blocks"]: point["kvscope"] * 40 for point in result["offload_curve"]}
+    assert curve == {1: 0, 2: 0, 4: 0, 8: 8, 16: 8, 32: 8, 64: 8}
+    assert "Memory tier" in (tmp_path / "a.svg").read_text()
+
+
 def test_it_needs_no_vllm():
     code = "import sys, kvscope.cli.simulate.report; assert not {'vllm', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -162,6 +172,7 @@ def test_a_models_layers_come_from_its_config(simulate, tmp_path):
     result = json.loads(simulate("--model", str(tmp_path), "--tenants", "1", "--json", trace=trace).stdout)
     assert result["model"]["kinds"] == ["window", "full"]
     assert [result[name] * 51 for name in ("stock", "kvscope", "optimal")] == pytest.approx([8, 16, 16])
+    assert "only under full attention" in simulate("--model", str(tmp_path), "--offload-blocks", "8").stderr
 
 
 @pytest.mark.parametrize(

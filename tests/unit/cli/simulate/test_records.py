@@ -143,6 +143,17 @@ def test_it_is_set_in_ones_own_manifests_and_changes_nothing_else(tmp_path):
     assert "SharingPolicy jobs is not in --manifests" in text
 
 
+def test_beside_a_device_that_is_too_small_it_sizes_a_memory_tier():
+    lines = list(busy_day())
+    specs = recommended(lines, "--blocks", 20, "--token-bytes", 2**20)[1]
+    assert list(specs["chat"]["cache"]) == ["offload"]
+    slots = int(amount_of(specs["chat"]["cache"]["offload"]["memory"])) // 2**20 // SIZE
+    got = [reused(lines, "--blocks", 20, "--offload-blocks", size) for size in (slots // 2, slots, 9999)]
+    assert got[0] < 0.9 * got[2] <= got[1]
+    assert specs["private"]["budget"]["offload"] == {"guaranteed": slots // 4 * SIZE}
+    assert "needs no memory tier" in recommended(lines, "--blocks", 500)[0]
+
+
 def test_a_trace_gets_one_too_and_its_names_stay_in_comments():
     lines = [json.dumps({"input_length": 1100, "hash_ids": [1, 2], "tenant": "é\nkind: Secret"})] * 20
     text, specs = recommended(lines)

@@ -51,6 +51,16 @@ def test_the_optimum_equals_an_exhaustive_search(prompts, blocks):
     assert sum(replay.optimal(prompts, blocks=blocks, block_size=4)) == best(0, frozenset())
 
 
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(traces(longest=5, most=40, extra=st.integers(0, 1)), st.integers(1, 8), st.integers(1, 16))
+def test_a_tier_loses_nothing_and_beats_no_optimum(prompts, blocks, offload):
+    size = {"blocks": blocks, "block_size": 4}
+    alone, best = sum(replay.stock(prompts, **size)), sum(replay.optimal(prompts, offload=offload, **size))
+    assert alone <= sum(replay.stock(prompts, offload=offload, **size)) <= best
+    assert alone <= sum(replay.kvscope(prompts, offload=offload, eviction="LRU", **size)) <= best
+    assert replay.kvscope(prompts, offload=999, **size) == replay.optimal(prompts, offload=999, **size)
+
+
 def test_a_conversation_stays_with_one_tenant():
     numbering = Numbering()
     chains = ["Sa", "Sb", "Sc", "Sax", "Say", "Sbx", "T", "Tx"]
