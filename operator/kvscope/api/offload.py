@@ -4,7 +4,10 @@ from typing import Annotated
 
 from kvscope.api.base import ApiModel, Name, Quantity, Rule, amount_of
 
+CLAIM_FOLDER = ".kvscope-tiers"
+"""At the root of a claim, it holds a folder for each disk tier."""
 _SMALLEST = "1Mi"
+_MEMORY_FOR_DISK = 4 << 30
 Size = Annotated[
     Quantity,
     Rule(
@@ -24,6 +27,19 @@ class Disk(ApiModel):
 
 class Offload(ApiModel):
     memory: Size | None = None
-    """Host memory for each pod, which is added to its memory request and limit."""
+    """Host memory for each pod, on top of `resources`. With `disk` alone, 4Gi or the disk's size if less."""
     disk: Disk | None = None
-    """Encrypted files."""
+    """Encrypted files, which are written and read through the memory tier."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """Zero only without any tier."""
+        return int(amount_of(self.memory)) if self.memory else min(self.disk_bytes, _MEMORY_FOR_DISK)
+
+    @property
+    def disk_bytes(self) -> int:
+        return int(amount_of(self.disk.size)) if self.disk else 0
+
+    @property
+    def claim_name(self) -> str | None:
+        return self.disk.claim_name if self.disk else None

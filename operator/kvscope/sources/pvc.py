@@ -5,6 +5,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from kvscope.api.offload import CLAIM_FOLDER
 from kvscope.sources.protocol import MAX_LISTED, ListedFile, Source, too_many_files
 from kvscope_runtime.contract.files import is_loaded_folder, may_include
 from kvscope_runtime.fetch.claim import ClaimReader
@@ -43,7 +44,8 @@ class PvcSource(ClaimReader, Source):
 
     def _walk(self, folder: str) -> Iterator[str]:
         with self.opened(folder) as descriptor, os.scandir(descriptor) as children:
-            names = {child.name: child.is_dir() for child in children}
+            # A disk tier on the same claim would change the content with each request.
+            names = {child.name: child.is_dir() for child in children if child.name != CLAIM_FOLDER}
         for name, is_folder in names.items():
             if not is_folder:
                 yield folder + name

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from kvscope.api.offload import CLAIM_FOLDER
 from kvscope.sources import job, pvc
 from kvscope.sources.protocol import SourceRequest
 from kvscope_runtime.contract.pod import ENV_CLAIMS_DIR, artifact_dir
@@ -33,6 +34,14 @@ def test_a_job_reports_the_digest_or_the_cause_through_its_log(folder, model_dig
     for broken in ("", "Traceback", log(URI)[:-30]):
         with fails("JobFailed"):
             job.parse_result(broken)
+
+
+def test_a_disk_tier_on_the_same_claim_is_no_part_of_a_model(folder):
+    root = write_files(folder.parent / "../alone", {**MODEL, "extra/a": b"a"})
+    before = resolved("pvc://alone", include=["*"])
+    write_files(root, {f"{CLAIM_FOLDER}/llm.chat/block": b"state"})
+    assert "extra/a" in [file.path for file in before.files]
+    assert resolved("pvc://alone", include=["*"]).digest == before.digest
 
 
 def test_a_file_overwritten_in_place_is_never_served_under_the_old_identity(folder, tmp_path):

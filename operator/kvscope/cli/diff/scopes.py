@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from kvscope.api import names
-from kvscope.api.sharing_policy import Budget
 from kvscope.cli.diff.report import Cold, NewSharing
 from kvscope.plan.access.scopes import draw_scopes
 from kvscope.plan.access.sharing import Circle
@@ -56,11 +56,26 @@ def gone_cold(old: Serving, new: Serving, world: World) -> list[Cold]:
 def budget_changes(old: Serving, new: Serving) -> Iterator[str]:
     by_change = defaultdict(list)
     for tenant, was, will in _staying(old, new):
-        budgets = old.sharing.circles[was].policy.spec.budget, new.sharing.circles[will].policy.spec.budget
-        if budgets[0] != budgets[1]:
-            by_change[budgets].append(tenant)
-    for (before, after), tenants in by_change.items():
-        yield f"the budget of {listing(tenants)} goes from {_terms(before)} to {_terms(after)}"
+        before, after = old.sharing.circles[was].policy.spec, new.sharing.circles[will].policy.spec
+        for part in ("budget", "retention"):
+            if getattr(before, part) != getattr(after, part):
+                by_change[part, getattr(before, part), getattr(after, part)].append(tenant)
+    for (part, *terms), tenants in by_change.items():
+        first, second = (" and ".join(_terms(each.dump() if each else {})) or "none" for each in terms)
+        yield f"the {part} of {listing(tenants)} goes from {first} to {second}"
+
+
+def kept_on_disk(old: Serving, new: Serving) -> set[str]:
+    """The Tenants whose state outlasts a restart within the version."""
+    claim = old.cache.spec.cache.offload.claim_name
+    if claim is None or claim != new.cache.spec.cache.offload.claim_name:
+        return set()
+    return {
+        tenant
+        for tenant, was, will in _staying(old, new)
+        if old.sharing.circles[was].policy.spec.retention.max_tier == "Disk"
+        and new.sharing.circles[will].policy.spec.retention.max_tier == "Disk"
+    }
 
 
 def _staying(old: Serving, new: Serving) -> Iterator[tuple[str, str, str]]:
@@ -70,9 +85,12 @@ def _staying(old: Serving, new: Serving) -> Iterator[tuple[str, str, str]]:
             yield tenant, old.sharing.scope_of[tenant], scope
 
 
-def _terms(budget: Budget | None) -> str:
-    terms = budget.dump() if budget else {}
-    return " and ".join(f"{name} {amount}" for name, amount in terms.items()) or "none"
+def _terms(fields: dict[str, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{term}" for term in _terms(value))
+        else:
+            yield f"{name} {value}"
 
 
 def _cause(old: Circle, new: Circle) -> str:

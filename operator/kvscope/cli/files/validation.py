@@ -19,13 +19,14 @@ from kvscope.api.base import STRICT
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.crds import Schema, schema_of
 from kvscope.api.kinds import KINDS
+from kvscope.api.sharing_policy import SharingPolicy
 from kvscope.cli.errors import CliError
 from kvscope.cli.files import documents
 from kvscope.cli.files.documents import Field, FileDocument, Problem
 from kvscope.cli.files.schema import Findings, pruned, suggestion
 from kvscope.plan.core.verdicts import Blocked
 from kvscope.plan.core.world import Manifest
-from kvscope.plan.rollout import engine, ranks
+from kvscope.plan.rollout import engine, ranks, tiers
 
 DATA_KINDS = ("Secret", "ConfigMap")
 
@@ -210,6 +211,7 @@ def _resource_findings(manifest: Manifest, known: Findings) -> Findings:
         if isinstance(resource, CacheNamespace):
             engine.check(resource.spec.engine)
             ranks.check(resource.spec)
+            tiers.check(resource.spec, resource.spec.engine)
     except ValidationError as error:
         reported = {at for at, _ in known}
         for details in error.errors():
@@ -250,10 +252,16 @@ def _message(details: ErrorDetails) -> str:
 
 
 def _doubtful(objects: list[Declared]) -> Iterator[Problem]:
-    for declared in objects:
-        if declared.kind == "CacheNamespace":
-            for at, message in engine.doubts(CacheNamespace.model_validate(declared.manifest).spec.engine):
-                yield declared.document.problem(("spec", "engine", *at), message)
+    caches = {}
+    for declared in (each for each in objects if each.kind == "CacheNamespace"):
+        spec = caches[declared.namespace, declared.name] = CacheNamespace.model_validate(declared.manifest).spec
+        for at, message in engine.doubts(spec.engine):
+            yield declared.document.problem(("spec", "engine", *at), message)
+    for declared in (each for each in objects if each.kind == "SharingPolicy"):
+        policy = SharingPolicy.model_validate(declared.manifest).spec
+        target = caches.get((declared.namespace, policy.cache_namespace_ref.name))
+        if target and (why := tiers.idle_budget(policy, target)):
+            yield declared.document.problem(("spec", "budget", "offload"), why)
 
 
 def _unlabelled(objects: list[Declared]) -> Iterator[Problem]:

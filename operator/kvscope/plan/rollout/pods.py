@@ -13,7 +13,7 @@ from kvscope.api.engine import Variable
 from kvscope.api.pod_template import VOLUME_PREFIX, Resources
 from kvscope.plan.core.stored import RollRecord
 from kvscope.plan.core.world import Manifest
-from kvscope.plan.rollout import platforms
+from kvscope.plan.rollout import platforms, tiers
 from kvscope.plan.rollout.engine import command_line, needed_to_start
 from kvscope_runtime.contract import pod
 from kvscope_runtime.contract.encoding import short
@@ -159,7 +159,9 @@ def store_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
 
 def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
     args = [*command_line(record.engine), f"--shutdown-timeout={_drain_seconds(cache)}"]
-    args += [f"{pod.NEEDS_FLAG}={feature}" for feature in needed_to_start(record.engine, record.version)]
+    offload = cache.spec.cache.offload
+    needed = (*needed_to_start(record.engine, record.version), *tiers.needed_to_start(offload))
+    args += [f"{pod.NEEDS_FLAG}={feature}" for feature in needed]
     if cache.spec.cache.size_per_device is not None:
         args.append(f"--kv-cache-memory-bytes={int(amount_of(cache.spec.cache.size_per_device))}")
     mounts = [
@@ -170,6 +172,11 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
         mount("engine-tmp", "/tmp", writable=True),
         mount("shm", "/dev/shm", writable=True),
     ]
+    if offload.claim_name:
+        shared = mount(_claim_volumes(cache, record)[offload.claim_name], tiers.MOUNT_PATH, writable=True)
+        mounts.append(shared | {"subPath": tiers.claim_folder(cache)})
+    elif offload.disk:
+        mounts.append(mount("tier", tiers.MOUNT_PATH, writable=True))
     if cache.spec.service.tls:
         mounts.append(mount("tls", "/kvscope/tls"))
         args += ["--ssl-certfile=/kvscope/tls/tls.crt", "--ssl-keyfile=/kvscope/tls/tls.key"]
@@ -179,6 +186,7 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
         **(_POD_NETWORK if record.engine.nodes > 1 else _LOOPBACK),
         **variables(record.engine.env),
         **_shared_env(),
+        **tiers.variables(offload),
         "PYTHONPATH": "/kvscope/runtime",
         "HF_HUB_OFFLINE": "1",
         pod.ENV_IDENTITY: record.version.digest,
@@ -189,7 +197,7 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
         command=["python3", "-m", pod.ENGINE_MODULE],
         env=env,
         mounts=mounts,
-        resources=cache.spec.resources,
+        resources=tiers.with_room(cache.spec.resources, offload),
     ) | {
         "args": [literal(arg) for arg in args],
         "ports": [
@@ -207,6 +215,7 @@ def _fetcher(cache: CacheNamespace, record: RollRecord) -> Manifest:
     env = variables(cache.spec.runtime.env) | _shared_env() | {pod.ENV_CLAIMS_DIR: CLAIMS_DIR}
     if record.store_claim:
         env[pod.ENV_STORE_HOLDER] = f"{cache.name}-{short(record.version.digest)}"
+    claims = _claim_volumes(cache, record)
     return container(
         "fetcher",
         image=record.runtime_image,
@@ -217,7 +226,7 @@ def _fetcher(cache: CacheNamespace, record: RollRecord) -> Manifest:
             mount("store", "/kvscope/store", writable=True),
             mount("state", "/kvscope/state", writable=True),
             mount("fetcher-tmp", "/tmp", writable=True),
-            *(mount(name, f"{CLAIMS_DIR}/{claim}") for claim, name in _claim_volumes(record).items()),
+            *(mount(claims[claim], f"{CLAIMS_DIR}/{claim}") for claim in record.version.source_claims),
         ],
         resources=cache.spec.runtime.resources,
     )
@@ -232,12 +241,11 @@ def _shared_env() -> dict[str, str | Manifest]:
     }
 
 
-def _claim_volumes(record: RollRecord) -> dict[str, str]:
+def _claim_volumes(cache: CacheNamespace, record: RollRecord) -> dict[str, str]:
     """One volume for each claim: the kubelet hangs on a pod that names a claim twice."""
-    return {
-        claim: "store" if claim == record.store_claim else f"claim-{index}"
-        for index, claim in enumerate(record.version.source_claims)
-    }
+    sources = {claim: f"claim-{index}" for index, claim in enumerate(record.version.source_claims)}
+    written = ((cache.spec.cache.offload.claim_name, "tier"), (record.store_claim, "store"))
+    return sources | {claim: name for claim, name in written if claim}
 
 
 def _volumes(cache: CacheNamespace, record: RollRecord) -> list[Manifest]:
@@ -251,14 +259,16 @@ def _volumes(cache: CacheNamespace, record: RollRecord) -> list[Manifest]:
         if record.store_claim
         else volume("store", emptyDir={}),
         *(volume(name, emptyDir={}) for name in ("runtime", "state", "engine-tmp", "fetcher-tmp")),
-        # Tensor parallelism needs more shared memory than a container's 64 MiB.
+        # Tensor parallelism and the memory tier need more shared memory than a container's 64 MiB.
         volume("shm", emptyDir={"medium": "Memory"}),
         *(
-            volume(name, persistentVolumeClaim={"claimName": claim, "readOnly": True})
-            for claim, name in _claim_volumes(record).items()
+            volume(name, persistentVolumeClaim={"claimName": claim, "readOnly": name != "tier"})
+            for claim, name in _claim_volumes(cache, record).items()
             if name != "store"
         ),
     ]
+    if (offload := cache.spec.cache.offload).disk and not offload.claim_name:
+        volumes.append(volume("tier", emptyDir=tiers.scratch(offload)))
     if tls := cache.spec.service.tls:
         volumes.append(volume("tls", secret={"secretName": tls.secret_ref.name}))
     return volumes

@@ -15,7 +15,7 @@ from kvscope.plan.core.stored import RollRecord, Version
 from kvscope.plan.core.verdicts import Blocked, listing, stalled, waiting
 from kvscope.plan.core.world import World
 from kvscope.plan.rollout import engine as engines
-from kvscope.plan.rollout import images, ranks
+from kvscope.plan.rollout import images, ranks, tiers
 from kvscope.plan.rollout.flags import extra_flags
 from kvscope.plan.rollout.pods import serving_template, variables
 from kvscope_runtime.contract.encoding import digest_of, short
@@ -48,6 +48,7 @@ def wanted_record(
     _check_pod(cache, world)
     pinned = _pinned(cache, history)
     content = pinned or _declared(cache, world, history)
+    tiers.check(cache.spec, content.engine)
 
     # Defaults stay as they were for as long as nothing else asks for new pods.
     for past in history.records:
@@ -119,7 +120,7 @@ def _check_pod(cache: CacheNamespace, world: World) -> None:
             world.secret_text(tls.secret_ref, key)
     for volume in cache.spec.pod_template.spec.declared().get("volumes", ()):
         claim = volume.get("persistentVolumeClaim", {}).get("claimName")
-        if claim and claim == cache.spec.storage.claim_name:
+        if claim and claim in (cache.spec.storage.claim_name, cache.spec.cache.offload.claim_name):
             message = f"spec.podTemplate: the volume {volume['name']} holds the engine's files; remove it"
             raise Blocked(stalled("InvalidSpec", message))
 
@@ -148,6 +149,7 @@ def _draft(cache: CacheNamespace, content: _Content, world: World, *, past: Roll
         "runtime.resources": spec.runtime.resources and spec.runtime.resources.declared(),
         "runtime.env": variables(spec.runtime.env),
         "cache.sizePerDevice": size and str(amount_of(size)),
+        "cache.offload": tiers.shape(spec.cache.offload),
         "resources": spec.resources.declared(),
         "podTemplate": spec.pod_template.declared(),
         "storage.claimName": spec.storage.claim_name,

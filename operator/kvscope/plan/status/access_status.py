@@ -23,12 +23,13 @@ from kvscope.plan.core.verdicts import (
     waiting,
 )
 from kvscope.plan.core.world import World
+from kvscope.plan.rollout import tiers
 from kvscope.plan.serving import Serving
 from kvscope.plan.status import abilities, health
 from kvscope.plan.status.cache_status import credential_limit
 from kvscope.plan.status.erasure import Holders
 from kvscope_runtime.contract.encoding import digest_of, short
-from kvscope_runtime.contract.features import needed_by
+from kvscope_runtime.contract.features import TIERS, needed_by
 
 _MAX_CONFLICTS = 20
 _OF_ITS_SPEC = {"tokens": {"__all__": {"nested_claims", "space_separated_claims"}}}
@@ -156,10 +157,14 @@ def _policy_status(
         too_old = abilities.runtime_too_old(needed, pods, image=world.defaults.runtime_image)
         message = f"every Ready pod of {name} enforces it for {members} Tenant(s)"
         verdict = unconfirmed or too_old or ready("Enforced", message)
+        if why := tiers.idle_budget(policy.spec, serving.cache.spec):
+            cautions.append(Caution("BudgetUnused", "NoTier", f"spec.budget.offload {why}"))
+        elif policy.spec.budget and policy.spec.budget.offload:
+            needed.append(TIERS)
         if off := abilities.features_off(pods, needed):
             cautions.append(off)
             if verdict.state == "ready":
-                verdict = ready("PartlyEnforced", f"{message}, but for its budget: {off.message}")
+                verdict = ready("PartlyEnforced", f"{message}, but only in part: {off.message}")
 
     if conflicts:
         others = sorted({other for c in conflicts for other in c.policies} - {policy.name})

@@ -1,5 +1,6 @@
 """Checks of a CacheNamespace's pods and children, each named for what it finds."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -56,6 +57,8 @@ def pods_cannot_run(serving: Serving) -> Verdict | None:
     for pod in fleet.all_pods:
         if pod.ready or pod.child.terminating:
             continue
+        if trouble := _claim_unusable(pod.child):
+            return trouble
         if not freeing and (trouble := _unschedulable(pod.child)):
             remedy = "add capacity, or set rollout.maxSurge: 0 to stop an old pod first"
             return stalled(trouble.reason, f"{trouble.message} ({remedy})")
@@ -119,7 +122,7 @@ def mesh_hint(pod: Child) -> str:
 
 
 def pod_trouble(pod: Child) -> Verdict | None:
-    return _unschedulable(pod) or _failing_container(pod)
+    return _claim_unusable(pod) or _unschedulable(pod) or _failing_container(pod)
 
 
 def _missing_workers(fleet: Fleet) -> Iterator[str]:
@@ -143,6 +146,20 @@ def _is_complete(fleet: Fleet, wanted: int) -> bool:
         and counts == [wanted] * 3
         and len(fleet.ready_pods) == wanted
     )
+
+
+def _claim_unusable(pod: Child) -> Verdict | None:
+    """The operator may not read claims, so it goes by the scheduler's words. More nodes would not help."""
+    words = pod.condition("PodScheduled").get("message", "")
+    if missing := re.search(r'persistentvolumeclaim "(.+?)" (not found|is being deleted)', words):
+        message = f"pod {pod.name} needs the claim {missing[1]}; create it, or fix its name in the spec"
+        return stalled("ClaimNotFound", message)
+    if "unbound immediate PersistentVolumeClaims" in words:
+        volumes = (volume.get("persistentVolumeClaim") for volume in pod.manifest["spec"]["volumes"])
+        claims = " ".join(volume["claimName"] for volume in volumes if volume)
+        message = f"a claim of pod {pod.name} has no volume yet; see: kubectl describe pvc {claims}"
+        return stalled("ClaimNotBound", message)
+    return None
 
 
 def _unschedulable(pod: Child) -> Verdict | None:

@@ -79,6 +79,8 @@ INPUTS = [
 RESTARTS = [
     ("resources", cache(resources={"limits": {"memory": "8Gi"}})),
     ("cache.sizePerDevice", cache(cache={"sizePerDevice": "2Gi"})),
+    ("cache.offload", cache(cache={"offload": {"memory": "2Gi"}})),
+    ("cache.offload", cache(cache={"offload": {"disk": {"size": "2Gi", "claimName": "kv"}}})),
     ("podTemplate", cache(podTemplate={"spec": {"nodeSelector": {"gpu": "h100"}}})),
     ("runtime.image", cache(runtime={"image": "example.com/kvscope:2"})),
     ("runtime.resources", cache(runtime={"resources": {"limits": {"cpu": 1}}})),
@@ -101,6 +103,7 @@ NOTHING = {
     "flags reordered and respelled": engine(args=["--seed", "1", f"--hf_overrides={ARGS[2]}", ARGS[0]]),
     "flags that repeat what kvscope sets": engine(args=[*ARGS, "--enable-prefix-caching", "--port", "8000"]),
     "a default written out": cache(engine={"dtype": "auto"}, rollout={"drainTimeout": "120s"}),
+    "no tier, written out": cache(cache={"offload": {}}),
     "replicas": cache(replicas=3),
     "served names": cache(servedNames=["other"]),
     "eviction": cache(cache={"eviction": "LRU"}),
