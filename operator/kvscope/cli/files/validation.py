@@ -254,7 +254,9 @@ def _message(details: ErrorDetails) -> str:
 def _doubtful(objects: list[Declared]) -> Iterator[Problem]:
     caches = {}
     for declared in (each for each in objects if each.kind == "CacheNamespace"):
-        spec = caches[declared.namespace, declared.name] = CacheNamespace.model_validate(declared.manifest).spec
+        spec = caches[declared.namespace, declared.name] = CacheNamespace.model_validate(
+            declared.manifest
+        ).spec
         for at, message in engine.doubts(spec.engine):
             yield declared.document.problem(("spec", "engine", *at), message)
     for declared in (each for each in objects if each.kind == "SharingPolicy"):

@@ -21,7 +21,9 @@ def serve(sim, offload, **spec):
 
 
 def variables(spec):
-    return {each["name"]: each.get("value") for each in spec["containers"][0]["env"] if "TIER" in each["name"]}
+    return {
+        each["name"]: each.get("value") for each in spec["containers"][0]["env"] if "TIER" in each["name"]
+    }
 
 
 def tier_of(spec):
@@ -151,7 +153,11 @@ def test_the_same_sizes_in_other_words_restart_nothing(sim):
     ("words", "reason", "remedy"),
     [
         ('0/3 nodes are available: persistentvolumeclaim "kv" not found.', "ClaimNotFound", "kv; create it"),
-        ("0/3 nodes are available: pod has unbound immediate PersistentVolumeClaims.", "ClaimNotBound", "pvc kv"),
+        (
+            "0/3 nodes are available: pod has unbound immediate PersistentVolumeClaims.",
+            "ClaimNotBound",
+            "pvc kv",
+        ),
     ],
 )
 def test_a_claim_that_cannot_be_used_is_not_taken_for_a_lack_of_nodes(sim, words, reason, remedy):
@@ -191,7 +197,11 @@ def files(offload, *, engine=None, **terms):
     return as_stream(
         resource("Model", "base", source={"uri": "hf://org/base@main"}),
         resource(
-            "CacheNamespace", "chat", modelRef={"name": "base"}, cache={"offload": offload}, engine=engine or {}
+            "CacheNamespace",
+            "chat",
+            modelRef={"name": "base"},
+            cache={"offload": offload},
+            engine=engine or {},
         ),
         policy("everyone", cache="chat", tenantSelector={}, **terms),
         policy("bank", cache="chat", tenants=["b"], priority=1, retention={"maxTier": "Memory"}),
@@ -207,7 +217,11 @@ def files(offload, *, engine=None, **terms):
         (files({}, budget={"offload": {"limit": "10%"}}), 0, "spec.budget.offload: has no effect"),
         *(
             (files({}, engine={"args": [flag]}), 1, "set cache.offload")
-            for flag in ("--kv-offloading-size=8", "--kv-offloading-backend=native", "--kv-transfer-config={}")
+            for flag in (
+                "--kv-offloading-size=8",
+                "--kv-offloading-backend=native",
+                "--kv-transfer-config={}",
+            )
         ),
     ],
     ids=range(6),
