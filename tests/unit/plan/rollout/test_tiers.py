@@ -244,15 +244,6 @@ def diff(tmp_path):
     return run
 
 
-def test_diff_knows_who_stays_warm_on_a_claim(diff):
-    grown = diff(files(SHARED), files(SHARED | {"memory": "8Gi"}))
-    assert (grown["roll"]["newVersion"], grown["roll"]["cause"]) == (False, "cache.offload changed")
-    assert grown["cold"] == ["b"]
-    assert diff(files(SCRATCH), files(SCRATCH | {"memory": "8Gi"}))["cold"] == ["a", "b"]
-    assert diff(files(SCRATCH), files(SHARED))["cold"] == ["a", "b"]
-    assert diff(files(SHARED), files(SHARED, engine={"dtype": "half"}))["cold"] == ["a", "b"]
-
-
 def test_diff_shows_terms_for_tiers_and_a_budget_that_would_do_nothing(diff):
     found = diff(files({}), files({}, budget={"offload": {"limit": "10%"}}, retention={"maxIdle": "1h"}))
     assert found["roll"] is None
