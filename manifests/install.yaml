@@ -2257,11 +2257,14 @@ spec:
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--config'', ''--enable-sleep-mode'',
                           ''--weight-transfer-config'', ''--allowed-local-media-path'', ''--model-share-config''])'
                       - message: 'remove this flag: it would let state or requests pass around the gate'
+                        rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--kv-events-config'',
+                          ''--ec-transfer-config'', ''--ec-events-config'', ''--aux-output-config'', ''--mm-tensor-refs-config'',
+                          ''--grpc'', ''--grpc-port'', ''--headless'', ''--tokens-only'', ''--enable-scale-out'',
+                          ''--tool-server'', ''--enable-prompt-token-ids''])'
+                      - message: 'remove this flag: it would let state pass around the gate; for host memory or
+                          a disk, set cache.offload'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--kv-transfer-config'',
-                          ''--kv-events-config'', ''--kv-offloading-size'', ''--kv-offloading-backend'', ''--ec-transfer-config'',
-                          ''--ec-events-config'', ''--aux-output-config'', ''--mm-tensor-refs-config'', ''--grpc'',
-                          ''--grpc-port'', ''--headless'', ''--tokens-only'', ''--enable-scale-out'', ''--tool-server'',
-                          ''--enable-prompt-token-ids''])'
+                          ''--kv-offloading-size'', ''--kv-offloading-backend''])'
                       - message: 'remove this flag: it would write prompts to the log'
                         rule: '!(self.find(''^--[A-Za-z0-9_-]+'').replace(''_'', ''-'') in [''--enable-log-requests'',
                           ''--enable-log-outputs''])'
@@ -2476,7 +2479,8 @@ spec:
                           rule: 'type(self) == int ? self >= 0 : self.matches(r''^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:([numkMGTPE]|[KMGTPE]i)|[eE]([-+]?[0-9]{1,2}))?)$'')'
                         - message: must be 1Mi or more, with a unit such as Gi; to turn the tier off, leave it out
                           rule: '!isQuantity(string(self)) || !quantity(string(self)).isLessThan(quantity(''1Mi''))'
-                        description: Host memory for each pod, which is added to its memory request and limit.
+                        description: Host memory for each pod, on top of `resources`. With `disk` alone, 4Gi or
+                          the disk's size if less.
                       disk:
                         properties:
                           size:
@@ -2499,7 +2503,7 @@ spec:
                         required:
                         - size
                         type: object
-                        description: Encrypted files.
+                        description: Encrypted files, which are written and read through the memory tier.
                     type: object
                     description: Tiers that keep what the pool has no room for.
                   fingerprintTokens:
