@@ -4,6 +4,7 @@ Needs vLLM: see `tests.support.inside`. The model's output is a function of the 
 of two scopes continue equally, and a hash that crossed scopes would be hit.
 """
 
+import contextlib
 import functools
 import inspect
 import tempfile
@@ -50,7 +51,13 @@ def stamp(scope, *, generation="1", revision="", caller=None, **fields):
 
 def policy(*scopes, generation="1", budgets=None, **fields):
     budgets = dict.fromkeys(scopes, Budget()) | (budgets or {})
-    return CachePolicy({scope: ScopeRule(generation, budget) for scope, budget in budgets.items()}, **fields)
+    return CachePolicy(
+        {scope: rule(scope, generation, budget) for scope, budget in budgets.items()}, **fields
+    )
+
+
+def rule(scope, generation, budget):
+    return ScopeRule(generation, budget, disk_key=f"{scope} {generation}")
 
 
 def next_token(tokens):
@@ -162,6 +169,8 @@ class Rig:
         retention=0,
         method=None,
         stages=1,
+        tiering=None,
+        connector=None,
     ):
         """`retention` is vLLM's own default, at which it keeps checkpoints only at ends and junctions."""
         config = vllm_config(
@@ -187,19 +196,21 @@ class Rig:
         self.now = 0.0
         stock_class = AsyncScheduler if asynchronous else Scheduler
         build = stock_class if stock else functools.partial(ScopedScheduler, clock=lambda: self.now)
-        self.scheduler = build(
-            vllm_config=config,
-            kv_cache_config=kv.KVCacheConfig(
-                num_blocks=blocks + 1,
-                kv_cache_tensors=[],
-                kv_cache_groups=groups,
-                prefix_cache_retention_interval=retention,
-            ),
-            structured_output_manager=StructuredOutputManager(config),
-            block_size=block_size,
-            hash_block_size=hash_size,
-            **{"collect_stats" if NEWER else "log_stats": True},
-        )
+        self.tiering, config.kv_transfer_config = tiering, connector
+        with tiering.building(self, config, blocks=blocks + 1) if tiering else contextlib.nullcontext():
+            self.scheduler = build(
+                vllm_config=config,
+                kv_cache_config=kv.KVCacheConfig(
+                    num_blocks=blocks + 1,
+                    kv_cache_tensors=[],
+                    kv_cache_groups=groups,
+                    prefix_cache_retention_interval=retention,
+                ),
+                structured_output_manager=StructuredOutputManager(config),
+                block_size=block_size,
+                hash_block_size=hash_size,
+                **{"collect_stats" if NEWER else "log_stats": True},
+            )
         init_none_hash(sha256)
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.block_size = block_size
@@ -287,7 +298,22 @@ class Rig:
     def warm(self, prefix):
         self.ask(stamp("", revision=prefix.adapter_revision, warms=prefix.key), [*prefix.tokens, 1])
 
+    def tend(self):
+        """What the gate has the engine do once a second, and all that follows from it."""
+        for _ in range(2):
+            self.control(wire.STATS)
+            if self.tiering:
+                self.tiering.work()
+            self.drain()
+        return wire.CACHE_STATS.validate_json(self.control(wire.STATS))
+
+    def compute(self, plan):
+        pass
+
     def execute(self, plan):
+        if self.tiering:
+            self.tiering.carry_out(getattr(plan, wire.ORDERS, None), getattr(plan, wire.BLOCKS_TO_ZERO, ()))
+        self.compute(plan)
         ids = list(plan.num_scheduled_tokens)
         requests = [self.scheduler.requests[request_id] for request_id in ids]
         sampled = [self.sample(request, plan) for request in requests]
@@ -299,7 +325,9 @@ class Rig:
             }
         index = {"req_id_to_index": {name: i for i, name in enumerate(ids)}} if _INDEXED else {}
         nans = {each: int(each in self.overflowing) for each in ids} if self.overflowing else None
-        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, num_nans_in_logits=nans, **index)
+        result = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, num_nans_in_logits=nans, **index)
+        result.kv_connector_output = self.tiering and self.tiering.answer()
+        return result
 
     def span(self, request, plan):
         """The positions that a step computes and keeps, and how many of them are accepted drafts."""

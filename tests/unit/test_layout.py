@@ -33,7 +33,7 @@ def test_each_piece_of_a_pods_state_is_written_only_by_the_module_that_it_names(
             changed = isinstance(node, ast.Attribute) and node.attr in ("add", "discard", "enforce")
             if (stored or changed) and (found := re.search(r"pod\.(\w+)\.", ast.unparse(node))):
                 writers[found[1]].add(f"{path.parent.name}.{path.stem}")
-    pieces = (each for each in fields(PodState) if each.type not in (str, float))
+    pieces = (each for each in fields(PodState) if each.type not in (str, float, bool))
     assert writers == {each.name: {re.search("`(.*?)`", each.type.__doc__)[1]} for each in pieces}
 
 

@@ -12,7 +12,7 @@ Piece = tuple[int, int, Key]
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class PromptBlocks:
     layout: Layout
     hashes: Sequence[Hashable]
     unit: int

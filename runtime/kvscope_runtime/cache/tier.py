@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kvscope_runtime.cache.accounts import UNLIMITED, Account, Owner, Visit, set_bounds
 from kvscope_runtime.cache.pool import Pool
-from kvscope_runtime.cache.prompt import Key, Piece, Prompt
+from kvscope_runtime.cache.prompt import Key, Piece, PromptBlocks
 from kvscope_runtime.cache.scoped import Kept, ScopedCache
 from kvscope_runtime.contract.bundle import TierBudget
 from kvscope_runtime.contract.engine import TierStats, TierUsage
@@ -27,14 +27,16 @@ class Tier:
         """By slot, the device's block that is still to be copied there."""
         self.holders: list[tuple[Owner, ...]] = [()] * slots
         """Those whose bytes may be in each slot, until a copy has replaced them. The last one owns it."""
-        self._cache = cache
+        self.wipes: dict[int, tuple[Owner, ...]] = {}
+        """Empty slots that are to be zeroed, unless their holders have changed by then."""
+        self.cache = cache
         self._slots: dict[Key, int] = {}
         self._keys: list[Key | None] = [None] * slots
         self._reserved = 0
 
     def configure(self) -> None:
         """Follows the cache's policy."""
-        rules = self._cache.policy.scopes
+        rules = self.cache.policy.scopes
         self.pool.purge(lambda owner: not self.admits(owner))
         self.accounts = {scope: one for scope, one in self.accounts.items() if one.in_use}
         bounds = dict.fromkeys(self.accounts.values(), NO_BOUNDS)
@@ -42,12 +44,12 @@ class Tier:
             if rule.budget.max_tier != "Device":
                 account = self.accounts.get(scope) or self.accounts.setdefault(scope, Account())
                 account.max_idle, bounds[account] = rule.budget.max_idle, rule.budget.offload or NO_BOUNDS
-        set_bounds(bounds, blocks=self.size, layout=self._cache.layout)
-        self.pool.apply(self.accounts.values(), adaptive=self._cache.is_adaptive)
+        set_bounds(bounds, blocks=self.size, layout=self.cache.layout)
+        self.pool.apply(self.accounts.values(), adaptive=self.cache.is_adaptive)
 
     def admits(self, owner: Owner) -> bool:
         """Unlike the device, not before a policy has listed its scope: that policy may forbid it."""
-        cache = self._cache
+        cache = self.cache
         return not cache.is_retired(owner) and cache.policy.scopes[owner.scope].budget.max_tier != "Device"
 
     def visit(self, visit: Visit) -> Visit | None:
@@ -59,7 +61,7 @@ class Tier:
     def find(self, owner: Owner, key: Key) -> int | None:
         slot = self._slots.get(key)
         if slot is not None and self.holders[slot][-1] != owner:
-            self._cache.owner_mismatches += 1
+            self.cache.owner_mismatches += 1
             return None
         return slot
 
@@ -68,7 +70,9 @@ class Tier:
         others = self.pool.protected - account.protected
         return min(account.limit - account.running, self.size - self._reserved - others)
 
-    def store(self, visit: Visit, prompt: Prompt, kept: Kept, sources: Mapping[Key, int]) -> list[Piece]:
+    def store(
+        self, visit: Visit, prompt: PromptBlocks, kept: Kept, sources: Mapping[Key, int]
+    ) -> list[Piece]:
         """Keeps as much as fits, and returns that. `sources` are the device's blocks that hold its state."""
         account, slot_of = visit.account, self._slots.get
         stops = [reach for reach in kept.stops if reach % prompt.layout.block_size == 0]
@@ -98,7 +102,7 @@ class Tier:
         return pieces
 
     @staticmethod
-    def fit(prompt: Prompt, stops: Sequence[int], room: int, has: Callable[[Key], bool]) -> list[Piece]:
+    def fit(prompt: PromptBlocks, stops: Sequence[int], room: int, has: Callable[[Key], bool]) -> list[Piece]:
         """The pieces of those stops that are whole and that there is room for. A mere chain may be cut."""
         if not prompt.layout.has_checkpoints:
             pieces = prompt.pieces(stops[-1:])
@@ -153,8 +157,30 @@ class Tier:
             self.holders[slot] = self.holders[slot][-1:]
         return stores
 
+    def expire(self) -> None:
+        for account in self.accounts.values():
+            self.pool.expire(account)
+
+    def mark(self, is_unwanted: Callable[[Owner], bool]) -> None:
+        """Has the empty slots zeroed that may still hold such an owner's bytes."""
+        holders = self.holders
+        unwanted = {
+            each for each in {holders[slot] for slot in self.pool.empty} if any(map(is_unwanted, each))
+        }
+        if unwanted:
+            self.wipes |= {slot: holders[slot] for slot in self.pool.empty if holders[slot] in unwanted}
+
+    def take_wipes(self, most: int) -> list[int]:
+        slots: list[int] = []
+        while self.wipes and len(slots) < most:
+            slot, holders = self.wipes.popitem()
+            if self.holders[slot] is holders:
+                self.holders[slot] = ()
+                slots.append(slot)
+        return slots
+
     def stats(self) -> TierStats:
-        width = self._cache.layout.width
+        width = self.cache.layout.width
         held = {scope: one for scope, one in self.accounts.items() if one.in_use}
         return TierStats(
             self.size // width,

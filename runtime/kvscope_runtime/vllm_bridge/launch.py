@@ -30,7 +30,7 @@ from kvscope_runtime.gate.sync.watcher import BundleWatcher
 from kvscope_runtime.gate.telemetry import redaction
 from kvscope_runtime.gate.telemetry.metrics import Metrics
 from kvscope_runtime.vllm_bridge.api_server import nodes, settings
-from kvscope_runtime.vllm_bridge.compat import releases
+from kvscope_runtime.vllm_bridge.compat import releases, tier_settings
 
 
 def main() -> int:
@@ -51,7 +51,8 @@ def main() -> int:
 
 
 def _launch(flags: list[str]) -> None:
-    pod = PodState(name=_variable(layout.ENV_POD_NAME), identity=_variable(layout.ENV_IDENTITY))
+    name, identity = _variable(layout.ENV_POD_NAME), _variable(layout.ENV_IDENTITY)
+    pod = PodState(name=name, identity=identity, has_disk=tier_settings.disk() is not None)
     store = StoreView(Path(_variable(layout.ENV_STORE_DIR)), Path(_variable(layout.ENV_STATE_DIR)))
     host = os.environ.get(layout.ENV_LISTEN_ADDRESS) or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
     metrics = Metrics(pod)

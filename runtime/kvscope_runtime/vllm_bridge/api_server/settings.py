@@ -18,7 +18,8 @@ from kvscope_runtime.contract.pod import NEEDS_FLAG, SERVING_PORT
 from kvscope_runtime.gate.access.errors import Unfit
 from kvscope_runtime.gate.sync.store import StoreView
 from kvscope_runtime.vllm_bridge.api_server import link, named_files
-from kvscope_runtime.vllm_bridge.compat import releases, wire
+from kvscope_runtime.vllm_bridge.compat import hooks, releases, tier_settings, wire
+from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
 WORKER_EXTENSION = "kvscope_runtime.vllm_bridge.worker.extension.Extension"
 _OFF = ("", "0", "false")
@@ -162,6 +163,10 @@ def complete(args: Namespace, bundle: Bundle, *, store: StoreView, scratch: Path
     if args.data_parallel_size > 1 and args.nnodes == 1:
         os.environ[wire.ENV_LOCAL_RANKS] = "1"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # If vLLM's offloading does not fit, the scheduler finds the same, and reports the tiers as off.
+    if (memory := tier_settings.memory_bytes()) and not Patches().misfit(hooks.OFFLOAD):
+        engine_bytes = memory * args.nnodes // args.data_parallel_size
+        args.kv_transfer_config = tier_settings.transfer_config(engine_bytes)
     if args.enable_lora:
         # An adapter's NaN must end its own request, and never the engine.
         os.environ |= {"VLLM_COMPUTE_NANS_IN_LOGITS": "1", "VLLM_RAISE_ON_LOGIT_NANS": "0"}
@@ -177,7 +182,7 @@ def check_engine(config: Any, inputs: Mapping[str, str]) -> None:
     """Judges the `VllmConfig` that the engine runs, after the platform and the model have had their say."""
     events = config.kv_events_config
     for what, is_on in {
-        "a KV connector": config.kv_transfer_config is not None,
+        "a KV connector": tier_settings.has_foreign_connector(config),
         "an encoder-cache connector": config.ec_transfer_config is not None,
         "KV events": events is not None and events.enable_kv_cache_events,
     }.items():

@@ -15,6 +15,7 @@ from kvscope_runtime.contract.features import (
     ADAPTIVE_EVICTION,
     BUDGETS,
     ERASURE,
+    EXPIRY,
     EXPLANATIONS,
     FAIR_GRAMMARS,
     FAIR_QUEUE,
@@ -26,6 +27,7 @@ from kvscope_runtime.contract.features import (
     OVERFLOW_ERRORS,
     PUBLIC_PREFIXES,
     SPAN_ATTRIBUTES,
+    TIERS,
 )
 
 Occasion = Literal["hit", "completion", "tokenizer", "media", "image", "refused media"]
@@ -53,6 +55,7 @@ _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _MANAGER = "scheduler.kv_cache_manager"
 _POOL = f"{_MANAGER}.block_pool"
+_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
 _LORA_OPS = ("vllm.lora.ops.torch_ops.lora_ops", "vllm.lora.punica_wrapper.punica_cpu")
 
 SERVER = Hook(
@@ -298,7 +301,7 @@ FREE_LIST = Hook(
         f"{_POOL}._insert_block_hash(block_hash_with_group_id, block, num_tokens)",
         "vllm.v1.core.kv_cache_utils:make_block_hash_with_group_id(block_hash, group_id)",
     ),
-    features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
+    features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION, EXPIRY),
     only_for="the layouts that kvscope knows",
     fires_on={"remove": "hit", "touch": "hit"},
 )
@@ -314,7 +317,7 @@ CHECKPOINTS = Hook(
         "vllm.v1.core.kv_cache_utils:get_block_hash",
         "vllm.v1.core.kv_cache_utils:get_group_id",
     ),
-    features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION),
+    features=(BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION, EXPIRY),
     only_for="layouts other than plain full attention",
     fires_on={"reachable_block_mask": "hit"},
 )
@@ -393,6 +396,24 @@ FINDINGS = Hook(
     uses=(f"{_MANAGER}.prefix_cache_lookup_enabled(request)",),
     features=(EXPLANATIONS, BUDGETS, FAIR_QUEUE, ADAPTIVE_EVICTION),
 )
+OFFLOAD = Hook(
+    "offload",
+    "engine_core",
+    "state comes back from a tier just before vLLM looks it up",
+    patches=("scheduler._get_local_prefix_cache_hit(request)",),
+    uses=(
+        f"{_OFFLOADING}.config:build_offloading_config(vllm_config, kv_cache_config)",
+        f"{_OFFLOADING}.config:get_offloading_group_ids(kv_cache_config)",
+        f"{_OFFLOADING}.worker:OffloadingConnectorWorker._init_worker(kv_caches)",
+        "vllm.v1.kv_offload.base:CanonicalKVCaches(tensors, group_data_refs)",
+        "vllm.v1.kv_offload.base:GPULoadStoreSpec(block_ids, group_sizes, block_indices)",
+        "vllm.v1.kv_offload.cpu.common:CPULoadStoreSpec(block_ids)",
+        "vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec(config)",
+        f"{_POOL}.get_new_blocks(num_blocks)",
+    ),
+    features=(TIERS,),
+    only_for="engines with tiers",
+)
 OVERFLOW = Hook(
     "overflow",
     "engine_core",
@@ -443,7 +464,16 @@ ZEROING = Hook(
     "a block is overwritten before it is used again, and when its owner is retired",
     patches=("runner.execute_model(scheduler_output)",),
     uses=("runner.kv_caches", "runner.kv_cache_config.num_blocks"),
-    features=(ERASURE,),
+    features=(ERASURE, EXPIRY),
+)
+COPIES = Hook(
+    "copies",
+    "worker",
+    "a block comes back from a tier as it went there",
+    patches=(),
+    uses=("runner.attn_groups",),
+    features=(TIERS,),
+    only_for="engines with tiers",
 )
 LOGITS = Hook(
     "logits",

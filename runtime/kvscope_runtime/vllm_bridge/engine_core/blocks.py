@@ -4,17 +4,19 @@
 works with kvscope's own free list, and `layered` extends that to the other layouts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvscope_runtime.cache.accounts import Owner
-from kvscope_runtime.cache.scoped import ScopedCache
+from kvscope_runtime.cache.prompt import Key
+from kvscope_runtime.cache.scoped import Kept, ScopedCache
 from kvscope_runtime.contract.engine import CachePolicy
 from kvscope_runtime.vllm_bridge.compat.hooks import OWNERS, STOCK_POOL
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core.free_list import Block, FreeList
 from kvscope_runtime.vllm_bridge.engine_core.job import Job
 from kvscope_runtime.vllm_bridge.engine_core.pins import Pins
+from kvscope_runtime.vllm_bridge.engine_core.table import key_of
 
 
 class StockBlocks:
@@ -114,6 +116,9 @@ class StockBlocks:
 
 
 class ManagedBlocks(StockBlocks):
+    offload: Callable[[Job, Kept, Mapping[Key, int]], None] | None = None
+    """Hears of what a request leaves in the cache, with the blocks that hold it."""
+
     def _hook_pool(self, coordinator: Any, patches: Patches) -> None:
         self._free_list = FreeList(self._pool, self.cache, self._jobs, patches, taken=self.to_zero)
         self._pins = Pins(self._pool, self.cache, self._free_list)
@@ -142,6 +147,17 @@ class ManagedBlocks(StockBlocks):
     def pin(self, job: Job) -> None:
         self._pins.pin(job)
 
+    def take(self, job: Job, count: int) -> list[Block]:
+        """Blocks that are in no table of the request's, until `shelter`."""
+        self._free_list.taker = job.request.request_id
+        return list(self._pool.get_new_blocks(count))
+
+    def shelter(self, job: Job, blocks: list[Block]) -> None:
+        """Lets go of cached blocks, in the prompt's order, that the request is soon to hit if it has not."""
+        self._pool.free_blocks(reversed(blocks))
+        if idle := self._free_list.freed_idle():
+            self.cache.pool.park(job, idle)
+
     def clear(self) -> None:
         self._pins.unpin(self.cache.public.chill())
         self.cache.pool.purge(lambda _: True)
@@ -149,5 +165,25 @@ class ManagedBlocks(StockBlocks):
     def _free(self, request: Any) -> None:
         job, free_list = self._jobs[request.request_id], self._free_list
         hashes = request.block_hashes[: self.cached(job)]
+        sources = self._sources(job) if self.offload else {}
         self._stock_free(request)
-        self.cache.release(job, hashes=hashes, idle=free_list.freed_idle(), empty=free_list.freed_empty())
+        kept = self.cache.release(
+            job, hashes=hashes, idle=free_list.freed_idle(), empty=free_list.freed_empty()
+        )
+        if job.parked is not None:  # They came from a tier, and were not used.
+            self.cache.pool.demote(job.parked)
+            job.parked = None
+        if kept and self.offload:
+            self.offload(job, kept, sources)
+
+    def _sources(self, job: Job) -> dict[Key, int]:
+        """Only blocks that it has held: another request's may be listed for a step that has not run yet."""
+        tables = self._manager.get_blocks(job.request.request_id).blocks
+        parked = [self._pool.blocks[block] for block in job.parked.blocks] if job.parked else []
+        owners, owner = self.cache.owners, job.owner
+        return {
+            key_of(block): block.block_id
+            for table in (*tables, parked)
+            for block in table
+            if block.block_hash is not None and owners[block.block_id] == owner
+        }

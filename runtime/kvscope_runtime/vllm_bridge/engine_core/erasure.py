@@ -5,6 +5,7 @@ reads past a sequence's end can meet another's NaN there. A retired owner's bloc
 are free and the gate asks, in a step of their own if the engine is idle.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from kvscope_runtime.cache.accounts import PUBLIC, Owner
@@ -31,6 +32,17 @@ class Eraser:
             setattr(plan, wire.BLOCKS_TO_ZERO, [_NULL_BLOCK, *self.due])
             self.due.clear()
             self._unsent.clear()
+
+    def expire(self, scopes: Collection[str]) -> None:
+        """Between steps, for those that have a `max_idle`. What they lost in other ways is zeroed too."""
+        cache = self._blocks.cache
+        for scope in scopes:
+            cache.pool.expire(cache.accounts[scope])
+        for block in cache.pool.empty:
+            if (owner := cache.owners[block]) is not None and owner.scope in scopes and owner is not PUBLIC:
+                cache.owners[block] = None
+                self.due.append(block)
+                self._unsent |= retired_names(cache.policy, *owner[1:])
 
     def sweep(self) -> set[str]:
         """Returns the names of what is retired, and not yet on its way to being zeroed.

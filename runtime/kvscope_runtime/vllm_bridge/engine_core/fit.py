@@ -1,11 +1,13 @@
 """What kvscope can do with this configuration and this model's cache layout."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from vllm.v1.core import single_type_kv_cache_manager as kinds
 
 from kvscope_runtime.cache.layout import Group, Kind, Layout
-from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, BUDGETS, PUBLIC_PREFIXES
+from kvscope_runtime.contract.features import ADAPTIVE_EVICTION, BUDGETS, EXPIRY, PUBLIC_PREFIXES
+from kvscope_runtime.vllm_bridge.compat import tier_settings
 from kvscope_runtime.vllm_bridge.compat.hooks import FREE_LIST
 from kvscope_runtime.vllm_bridge.compat.patches import DoesNotFit, Patches
 
@@ -27,7 +29,7 @@ def check_config(vllm_config: Any) -> None:
         raise DoesNotFit(
             "A diffusion model needs vLLM's own diffusion scheduler, so kvscope cannot serve it."
         )
-    if vllm_config.kv_transfer_config is not None or vllm_config.ec_transfer_config is not None:
+    if tier_settings.has_foreign_connector(vllm_config) or vllm_config.ec_transfer_config is not None:
         raise DoesNotFit(
             "A KV or EC connector would move state past kvscope's checks. Remove it from the engine."
         )
@@ -71,7 +73,7 @@ def why_unmanaged(scheduler: Any) -> str | None:
 
 def disabled_features(scheduler: Any) -> dict[str, str]:
     if reason := why_unmanaged(scheduler):
-        return dict.fromkeys((BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION), reason)
+        return dict.fromkeys((BUDGETS, PUBLIC_PREFIXES, ADAPTIVE_EVICTION, EXPIRY), reason)
     if not scheduler.kv_cache_manager.enable_caching:
         return dict.fromkeys((PUBLIC_PREFIXES, ADAPTIVE_EVICTION), _NO_CACHING)
     if any(type(manager).__name__ == _TAIL_ONLY for manager in _managers(scheduler)):
@@ -81,6 +83,17 @@ def disabled_features(scheduler: Any) -> dict[str, str]:
             PUBLIC_PREFIXES: "This model runs the end of each hit again, over blocks that would be shared."
         }
     return {}
+
+
+def why_no_tiers(scheduler: Any, disabled: Mapping[str, str]) -> str | None:
+    """Tiers rest on kvscope's free list and on zeroing, as expiry does."""
+    if reason := disabled.get(EXPIRY):
+        return reason
+    if not scheduler.kv_cache_manager.enable_caching:
+        return _NO_CACHING
+    if not (scheduler.connector and scheduler.connector.slots):
+        return "The memory tier is smaller than one block of this model. Raise cache.offload.memory."
+    return None
 
 
 def _managers(scheduler: Any) -> Any:

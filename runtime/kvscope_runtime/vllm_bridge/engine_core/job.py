@@ -4,7 +4,7 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
-from kvscope_runtime.cache.accounts import Visit
+from kvscope_runtime.cache.accounts import UNLIMITED, Visit
 from kvscope_runtime.cache.public import Node, PublicPrefixes
 from kvscope_runtime.cache.scoped import Finding, ScopedCache
 from kvscope_runtime.contract.engine import Stamp
@@ -19,10 +19,12 @@ class Job(Visit):
         "_public_version",
         "arrived_at",
         "arrived_in",
+        "device_hit",
         "finding",
         "hit",
         "hit_tokens",
         "in_line_since",
+        "memory_hit",
         "mismatched",
         "request",
         "started_at",
@@ -57,6 +59,8 @@ class Job(Visit):
         self.hit: Any = None
         """The blocks that its last lookup found."""
         self.hit_tokens = 0
+        self.device_hit = self.memory_hit = UNLIMITED
+        """The tokens that it would have hit without a tier, and without the disk, once those have helped."""
         self.mismatched = False
         self._public: list[Node] = []
         self._public_version = -1
@@ -65,6 +69,12 @@ class Job(Visit):
     def lora(self) -> str:
         lora = self.request.lora_request
         return "" if lora is None else str(lora.lora_name)
+
+    def from_tiers(self, matched: int) -> tuple[int, int]:
+        """How many of those tokens came from memory, and from disk."""
+        restored = max(matched - self.device_hit, 0)
+        from_disk = min(max(matched - self.memory_hit, 0), restored)
+        return restored - from_disk, from_disk
 
     def public_path(self, prefixes: PublicPrefixes) -> list[Node]:
         """The pinned public blocks with which its prompt starts."""

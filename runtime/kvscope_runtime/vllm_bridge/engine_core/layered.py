@@ -88,17 +88,20 @@ class LayeredBlocks(ManagedBlocks):
 
     def _free(self, request: Any) -> None:
         job, self._leaving = self._jobs[request.request_id], True
+        sources = self._sources(job) if self.offload else {}
         self._stock_free(request)
         self._leaving, self._last_holder = False, None
         self._stopping.pop(job, None)
         self._unlist_aliases(job)
-        self._checkpoints.release(
+        kept = self._checkpoints.release(
             job,
             self._sort_freed(),
             hashes=self.hashes(request),
             computed=request.num_computed_tokens,
             table=RequestTable(self._pool, request.block_hashes),
         )
+        if kept and self.offload:
+            self.offload(job, kept, sources)
 
     def _free_blocks(self, *args: Any, **kwargs: Any) -> None:
         self._stock_free_blocks(*args, **kwargs)

@@ -5,12 +5,13 @@ with one prompt, a tenant could take a shared adapter from the rest.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
-from kvscope_runtime.cache.accounts import PUBLIC
+from kvscope_runtime.cache.accounts import PUBLIC, Owner
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.hooks import OVERFLOW
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
@@ -19,10 +20,18 @@ from kvscope_runtime.vllm_bridge.engine_core.job import Job
 
 
 class Overflows:
-    def __init__(self, scheduler: Any, blocks: StockBlocks, jobs: dict[str, Job], patches: Patches) -> None:
+    def __init__(
+        self,
+        scheduler: Any,
+        blocks: StockBlocks,
+        jobs: dict[str, Job],
+        patches: Patches,
+        *,
+        purge: Callable[[set[Owner]], None],
+    ) -> None:
         self._counts: Counter[str] = Counter()
         self._scheduler = scheduler
-        self._blocks = blocks
+        self._purge = purge
         self._cache = blocks.cache
         self._jobs = jobs
         self._patches = patches
@@ -45,7 +54,7 @@ class Overflows:
             self._end(job)
         if ended:
             # Some of their blocks may be idle already: behind a sliding window, or after a preemption.
-            self._blocks.purge({job.owner for job in ended}.__contains__)
+            self._purge({job.owner for job in ended})
         outputs = self._stock_update(plan, result)
         for job in ended:
             output = EngineCoreOutput(job.request.request_id, [], finish_reason=FinishReason.ERROR)

@@ -83,8 +83,9 @@ class ScopedScheduler(Scheduler):  # type: ignore[misc]
         return unfinished + held_back if held_back and self.pause_state.name == "UNPAUSED" else unfinished
 
     def has_requests(self) -> bool:
-        """An idle engine takes an empty step to erase."""
-        return bool(super().has_requests() or self.kvscope.eraser.due)
+        """An idle engine takes empty steps to erase and to copy."""
+        tiers = self.kvscope.tiers
+        return bool(super().has_requests() or self.kvscope.eraser.due or (tiers and tiers.has_work))
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         self.kvscope.blocks.clear()
@@ -99,12 +100,13 @@ class AsyncScopedScheduler(ScopedScheduler, AsyncScheduler):  # type: ignore[mis
 
 def control(core: Any, name: str, data: bytes) -> bytes:
     scheduler = core.scheduler
-    if name == wire.STATS:
+    if name == wire.STATS:  # The gate asks once a second, also of an idle engine.
+        scheduler.kvscope.tend()
         return wire.CACHE_STATS.dump_json(scheduler.kvscope.stats())
     if name == wire.MISSING_HOOKS:
         return wire.HOOKS.dump_json(scheduler.kvscope.missing_hooks(json.loads(data)))
     if name == wire.ERASE:
-        return json.dumps(list(scheduler.kvscope.eraser.sweep())).encode()
+        return json.dumps(list(scheduler.kvscope.sweep())).encode()
     if name == wire.CONFIGURE:
         scheduler.kvscope.configure(wire.decode_policy(data))
     elif name == wire.START_OVER and not scheduler.kvscope.jobs:

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
+from kvscope_runtime.cache.accounts import Owner
 from kvscope_runtime.cache.admission import Admission
 from kvscope_runtime.cache.scoped import Finding, ScopedCache
 from kvscope_runtime.contract.engine import (
@@ -19,8 +20,8 @@ from kvscope_runtime.contract.engine import (
     QueueCause,
     features_lost,
 )
-from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE
-from kvscope_runtime.vllm_bridge.compat import hooks, wire
+from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE, TIERS
+from kvscope_runtime.vllm_bridge.compat import hooks, tier_settings, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 from kvscope_runtime.vllm_bridge.engine_core import fit, free_list, grammars, shortcut
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
@@ -32,6 +33,7 @@ from kvscope_runtime.vllm_bridge.engine_core.job import Job
 from kvscope_runtime.vllm_bridge.engine_core.layered import LayeredBlocks
 from kvscope_runtime.vllm_bridge.engine_core.overflow import Overflows
 from kvscope_runtime.vllm_bridge.engine_core.throttle import Throttle
+from kvscope_runtime.vllm_bridge.engine_core.tiers import Tiers
 from kvscope_runtime.vllm_bridge.engine_core.turns import Turns
 
 
@@ -62,6 +64,8 @@ class Supervisor:
         patches.fits(hooks.FAIR_TURNS)
         if managed:
             patches.fits(hooks.GUARANTEES)
+        if tier_settings.memory_bytes():
+            patches.fits(hooks.OFFLOAD)
         grammars.share_compilers(scheduler.structured_output_manager, patches)
 
         self.cache = ScopedCache(
@@ -76,13 +80,14 @@ class Supervisor:
         self.blocks = kind(scheduler, self.cache, self.jobs, patches)
         self.endings = Endings(scheduler)
         HitCheck(manager, self.blocks, self.jobs, patches)
+        self.tiers = self._tiers(scheduler, clock) if tier_settings.memory_bytes() else None
         if managed and self._throttles:
             shortcut.skip_within_blocks(scheduler, layout, patches)
         adapters = scheduler.vllm_config.lora_config is not None
         self.eraser = Eraser(pool, self.blocks, self.jobs, guard_null=adapters and not is_plain)
         self._overflows = None
         if adapters and patches.fits(hooks.OVERFLOW):
-            self._overflows = Overflows(scheduler, self.blocks, self.jobs, patches)
+            self._overflows = Overflows(scheduler, self.blocks, self.jobs, patches, purge=self._purge)
         self.throttle = Throttle(scheduler, self.blocks, stock_add=stock_add)
         steps_per_block = scheduler.block_size // (1 + getattr(scheduler, "num_spec_tokens", 0))
         self.admission = Admission(
@@ -101,6 +106,7 @@ class Supervisor:
         if BUDGETS not in self.cache.disabled:
             self._guard = Guard(scheduler, self.cache, self.jobs, patches)
         self._has_policy = False
+        self._expiring: set[str] = set()
         if explains:
             self._stock_record = patches.wrap(
                 hooks.FINDINGS, manager, "record_prefix_cache_stats", self._begin
@@ -117,12 +123,27 @@ class Supervisor:
     def configure(self, policy: CachePolicy) -> None:
         self._has_policy = True
         self.blocks.configure(policy)
+        self._expiring = {scope for scope, one in self.cache.accounts.items() if one.max_idle is not None}
+        if self.tiers:
+            self.tiers.configure()
         for job in self.jobs.values():
             self.admission.watch(job.account)
 
+    def tend(self) -> None:
+        if self._expiring:
+            self.eraser.expire(self._expiring)
+        if self.tiers:
+            self.tiers.tend(self._expiring)
+
+    def sweep(self) -> set[str]:
+        return self.eraser.sweep() | (self.tiers.sweep() if self.tiers else set())
+
     def stats(self) -> CacheStats:
         overflows = self._overflows.counts() if self._overflows else {}
-        return replace(self.cache.stats(), overflows=overflows, tool_calls=self.endings.tool_calls)
+        tiers = self.tiers.stats() if self.tiers else {}
+        return replace(
+            self.cache.stats(), overflows=overflows, tool_calls=self.endings.tool_calls, tiers=tiers
+        )
 
     def missing_hooks(self, occasions: list[str]) -> list[MissingHook]:
         if self._overflows:
@@ -135,6 +156,10 @@ class Supervisor:
         if self._throttles:
             job.arrived_in = self._scheduler.current_step
             job.worst_case = self.throttle.worst_case(request)
+        if job.account.max_idle is not None:
+            self.cache.pool.expire(job.account)
+        if self.tiers:
+            self.tiers.arrive(job)
         self.admission.arrive(job)
 
     def before_step(self) -> None:
@@ -148,6 +173,8 @@ class Supervisor:
             self._guard.before_step()
 
     def after_step(self, plan: Any) -> None:
+        if self.tiers:
+            self.tiers.after_step(plan)
         self.eraser.after_step(plan)
         if self._turns:
             self._turns.after_step(plan)
@@ -157,6 +184,8 @@ class Supervisor:
     def leave(self, job: Job) -> None:
         del self.jobs[job.request.request_id]
         self.admission.leave(job)
+        if self.tiers:
+            self.tiers.leave(job)
         if self._turns:
             self._turns.leave(job)
 
@@ -167,7 +196,8 @@ class Supervisor:
             for output in [output for output in batch.outputs if output.request_id in unreported]:
                 job = unreported.pop(output.request_id)
                 assert job.finding is not None
-                _attach(output, job, Outcome(*job.finding, now - job.started_at, *_waits(job)))
+                tiers = job.from_tiers(job.finding.matched_tokens)
+                _attach(output, job, Outcome(*job.finding, now - job.started_at, *_waits(job), None, *tiers))
                 if not job.keeps and output.prefill_stats is not None:
                     output.prefill_stats.num_cache_creation_tokens = 0
         for job, why in self.throttle.refused:
@@ -177,6 +207,19 @@ class Supervisor:
             _attach(output, job, Outcome(*unrun, 0.0, *_waits(job), why))
             outputs.setdefault(job.request.client_index, EngineCoreOutputs(outputs=[])).outputs.append(output)
         self.throttle.refused.clear()
+
+    def _tiers(self, scheduler: Any, clock: Callable[[], float]) -> Tiers | None:
+        disabled = self.cache.disabled
+        if reason := disabled.get(TIERS) or fit.why_no_tiers(scheduler, disabled):
+            disabled[TIERS] = reason
+            return None
+        assert isinstance(self.blocks, ManagedBlocks)
+        return Tiers(scheduler, self.blocks, self.jobs, self.patches, clock=clock)
+
+    def _purge(self, owners: set[Owner]) -> None:
+        self.blocks.purge(owners.__contains__)
+        if self.tiers:
+            self.tiers.purge(owners)
 
     def _begin(self, request: Any, num_hits: int) -> None:
         """vLLM calls this when it has given a request its blocks, and again after each preemption."""
@@ -199,7 +242,7 @@ class Supervisor:
 
 
 def _waits(job: Job) -> tuple[float, float, QueueCause | None]:
-    """The last fields of its `Outcome`."""
+    """Three fields of its `Outcome`."""
     queued = job.started_at - job.arrived_at
     cause = job.held_for if 2 * job.waited > queued else "engine-full"
     return job.waited, queued, cause if queued else None

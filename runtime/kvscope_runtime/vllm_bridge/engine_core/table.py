@@ -6,6 +6,7 @@ from typing import Any
 from vllm.v1.core import kv_cache_utils
 
 from kvscope_runtime.cache.checkpoints import Piece
+from kvscope_runtime.cache.prompt import Key
 from kvscope_runtime.cache.public import Node
 
 
@@ -27,6 +28,10 @@ class RequestTable:
     def pieces(self, blocks: list[int]) -> list[Piece]:
         group_of, found = kv_cache_utils.get_group_id, map(self._pool.blocks.__getitem__, blocks)
         return [(each.block_hash_num_tokens, group_of(each.block_hash), each.block_id) for each in found]
+
+
+def key_of(block: Any) -> Key:
+    return kv_cache_utils.get_block_hash(block.block_hash), kv_cache_utils.get_group_id(block.block_hash)
 
 
 def public_hashes(path: Sequence[Node]) -> list[Any]:

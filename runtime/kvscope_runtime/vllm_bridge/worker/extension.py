@@ -27,10 +27,18 @@ _theirs = os.environ.get(wire.ENV_USER_EXTENSION)
 _Base: Any = pkgutil.resolve_name(_theirs) if _theirs else object
 
 
+def _copies(runner: Any) -> Any:
+    from kvscope_runtime.vllm_bridge.worker import copies  # Only tiers need vLLM's offloading to fit.
+
+    return copies.attach(runner, _patches)
+
+
 class Extension(_Base):  # type: ignore[misc]
     def kvscope_attach(self) -> None:
         runner = _patches.roots["runner"] = self.model_runner
-        self.kvscope_zeroer = Zeroer(runner, _patches)
+        self.kvscope_zeroer = Zeroer(
+            runner, _patches, _copies(runner) if self.vllm_config.kv_transfer_config else None
+        )
         cpu_conv.mend(_patches)
         cpu_stages.mend(runner, _patches)
         samples = runner.model_config.runner_type == "generate" and get_pp_group().is_last_rank

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
@@ -18,12 +18,16 @@ from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.compat.hooks import ZEROING
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
 
+if TYPE_CHECKING:
+    from kvscope_runtime.vllm_bridge.worker.copies import Copies
+
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Zeroer:
-    def __init__(self, runner: Any, patches: Patches) -> None:
+    def __init__(self, runner: Any, patches: Patches, copies: "Copies | None" = None) -> None:
         self._patches = patches
+        self._copies = copies
         self._views: list[Any] = []
         self._has_zeroed = False
         if not patches.fits(ZEROING):
@@ -47,9 +51,14 @@ class Zeroer:
             torch.accelerator.synchronize(self._views[0].device)
 
     def _execute(self, plan: Any, *args: Any, **kwargs: Any) -> Any:
-        if (blocks := getattr(plan, wire.BLOCKS_TO_ZERO, None)) and self._views:
-            zero(self._views, blocks)
+        blocks, orders = getattr(plan, wire.BLOCKS_TO_ZERO, ()), getattr(plan, wire.ORDERS, None)
+        if self._copies:
+            self._copies.before_zeroing(orders, blocks)
+        if blocks and self._views:
+            zero(self._views, list(blocks))
             self._has_zeroed = True
+        if self._copies and orders:
+            self._copies.after_zeroing(orders)
         return self._stock_execute(plan, *args, **kwargs)
 
 

@@ -1,16 +1,16 @@
 """Drives vLLM's real scheduler with many scopes, public prefixes, preemption, aborts, purges and budgets.
 
-The pretend model writes into each block what it computed and for whom, and checks every block that a request
-reads. So a leak is found without the help of kvscope's own record of owners. It also knows
-whose bytes are in each block until the block is zeroed.
+With tiers it adds copies that are in flight, expiry, and a disk that is slow, torn and tampered with.
 """
 
 import functools
 import itertools
 import json
 import os
+import tempfile
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -19,123 +19,24 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from kvscope_runtime.cache.accounts import PUBLIC
 from kvscope_runtime.cache.scoped import ScopedCache
-from kvscope_runtime.contract.bundle import Amount, Budget
-from kvscope_runtime.contract.engine import CachePolicy, PublicTokens, ScopeRule, retired_names
+from kvscope_runtime.contract.bundle import Amount, Budget, TierBudget
+from kvscope_runtime.contract.engine import CachePolicy, retired_names
 from kvscope_runtime.vllm_bridge.compat import wire
 from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
 from kvscope_runtime.vllm_bridge.engine_core.hits import HitCheck
-from tests.support.rig import DRAFTS, LAYOUTS, METHODS, NEWER, Rig, sequence, stamp
+from kvscope_runtime.vllm_bridge.worker.copies import Copies
+from tests.support import rig as rigs
+from tests.support.checked_rig import BLOCK, BLOCKS, OPENINGS, PREFIXES, CheckedRig, Leak
+from tests.support.rig import LAYOUTS, METHODS, NEWER, sequence, stamp
+from tests.support.tiering import Tiering
 
 EXAMPLES = int(os.environ.get("KVSCOPE_FUZZ_EXAMPLES", "60"))
 EVERY_LAYOUT = bool(os.environ.get("KVSCOPE_FUZZ_MATRIX"))
-BLOCK, BLOCKS = 4, 28
-BEYOND_A_CHAIN = {"full": 0, "fine-full": 48, "window": 20, "fine-window": 40, "chunk": 20, "ring": 4}
-BEYOND_A_CHAIN |= {"mamba": 10, "inline-mamba": 10}
-STEP = {"batch_tokens": 24, "max_requests": 8}
-"""Small, so that prompts are cut into chunks and seats run out."""
 SCOPES = "abcdef"
-OPENINGS = [(7,) * 8, (7,) * 8 + (8,) * 5, (9,) * 4, ()]
-PREFIXES = [
-    PublicTokens(f"{index}{revision}", tokens, revision)
-    for index, tokens in enumerate(OPENINGS[:3])
-    for revision in ("", "x")
-]
 
 # Hypothesis picks the order of events. Their details are uniform, since its own taste is for small values,
 # which would seldom fill the pool.
 randoms = st.randoms(use_true_random=True)
-
-
-class Leak(AssertionError):
-    pass
-
-
-class CheckedRig(Rig):
-    def __init__(self, **options):
-        # The longest request must fit, as vLLM itself checks at its start.
-        self.kinds = options.get("layout", ("full",))
-        self.blocks = BLOCKS + sum(BEYOND_A_CHAIN[kind] for kind in self.kinds)
-        options = {"block_size": BLOCK, **STEP, **options}
-        super().__init__(blocks=self.blocks, max_model_len=64, adapters=True, **options)
-        self.stamps, self.written, self.bytes_of, self.resumed = {}, {}, {}, set()
-        self.cache = self.scheduler.kvscope.cache
-
-    def add(self, stamp, tokens, **options):
-        request_id = super().add(stamp, tokens, **options)
-        self.stamps[request_id] = stamp
-        return request_id
-
-    def execute(self, plan):
-        for block in getattr(plan, wire.BLOCKS_TO_ZERO, ()):
-            self.written.pop(block, None)
-            self.bytes_of.pop(block, None)
-        for copy in plan.kv_cache_block_copies or ():
-            self.written[copy.dst_block_id] = self.written[copy.src_block_id]
-        for request_id in plan.num_scheduled_tokens:
-            request = self.scheduler.requests[request_id]
-            start, end, _ = self.span(request, plan)
-            tokens = tuple(sequence(request, end + DRAFTS))
-            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-            for number, (group, table) in enumerate(zip(self.cache.layout.groups, tables, strict=True)):
-                for block in filter(
-                    None, table[0 if group.kind == "scratch" else start // group.block_size :]
-                ):
-                    self.leave_bytes(block, self.stamps[request_id])
-                if group.kind == "state":
-                    self.run_states(plan, number, table, request, tokens, start, end)
-                elif group.kind != "scratch":
-                    self.attend(group, table, request_id, tokens, start, end)
-            self.resumed.add((request_id, request.num_preemptions))
-        return super().execute(plan)
-
-    def attend(self, group, table, request_id, tokens, start, end):
-        size = group.block_size
-        for index, block in enumerate(table[: -(-end // size)]):
-            if size * index < start and (block or index in group.needs(start, start)):
-                self.read(block, tokens, min(size * (index + 1), start), request_id)
-            if size * (index + 1) > start:
-                self.write(block, tokens[: min(size * (index + 1), end)], request_id)
-
-    def run_states(self, plan, group, table, request, tokens, start, end):
-        """A step saves the state at its end. Among drafts, or inline, it also saves one that it passes."""
-        request_id, size = request.request_id, self.block_size
-        if start and (request_id, request.num_preemptions) not in self.resumed:
-            block = table[(start - 1) // size]
-            assert len(self.written[block][0]) == start, "wrong state"
-            self.read(block, tokens, start, request_id)
-        places = {end: table[(end - 1) // size]}
-        if start < (edge := (end - 1) // size * size):
-            passed = table[edge // size - 1]
-            if request_id in plan.scheduled_spec_decode_tokens:
-                places[edge] = passed
-            elif "inline" in self.kinds[group] and not hasattr(plan, "mamba_prefill_checkpoints"):
-                places[self.pool.blocks[passed].block_hash_num_tokens or edge] = passed
-        if inline := (getattr(plan, "mamba_prefill_checkpoints", None) or {}).get(group, {}).get(request_id):
-            places[start + inline[0]] = inline[1]
-            self.leave_bytes(inline[1], self.stamps[request_id])
-        for place, block in places.items():
-            if block:
-                self.write(block, tokens[:place], request_id)
-
-    def write(self, block, state, request_id):
-        assert self.cache.owners[block] is not PUBLIC
-        self.written[block] = (state, request_id)
-
-    def leave_bytes(self, block, writer):
-        if (before := self.bytes_of.setdefault(block, writer)) != writer:
-            raise Leak(f"{writer} computed over what {before} had left")
-
-    def read(self, block, tokens, length, reader_id):
-        found, writer_id = self.written[block]
-        reader, writer = self.stamps[reader_id], self.stamps[writer_id]
-        assert found[:length] == tokens[:length], "wrong state"
-        assert writer.adapter_revision == reader.adapter_revision, "wrong state"
-        if writer_id == reader_id:
-            return
-        depends_on = tokens[: length + (self._method in ("eagle", "mtp"))]
-        declared = writer.warms and any(prefix.tokens[: len(depends_on)] == depends_on for prefix in PREFIXES)
-        if reader.bypass or writer.bypass or not (declared or reader == writer):
-            raise Leak(f"{reader} read what {writer} wrote")
 
 
 class Machine(RuleBasedStateMachine):
@@ -145,7 +46,7 @@ class Machine(RuleBasedStateMachine):
         self.rig = CheckedRig(**options)
         self.cache = self.rig.scheduler.kvscope.cache
         assert not self.cache.disabled
-        self.rules = dict.fromkeys(SCOPES, ScopeRule("0", Budget()))
+        self.rules = {scope: rigs.rule(scope, "0", Budget()) for scope in SCOPES}
         self.policy = CachePolicy(self.rules, frozenset("x"), public_share=0.3)
         self.requests = []
 
@@ -180,6 +81,7 @@ class Machine(RuleBasedStateMachine):
                 generation=self.rules[scope].generation,
                 revision=random.choice(["", "", "", *self.policy.adapter_revisions]),
                 bypass=random.random() < 0.1,
+                from_tier=random.choice(["", "", "memory", "disk"]) if self.rig.tiering else "",
             )
             tokens = [*opening, *[random.choice([1, 2])] * random.choice([0, 0, 2, 4, 9, 21])] or [3]
             if self.requests and random.random() < 0.3:
@@ -230,6 +132,9 @@ class Machine(RuleBasedStateMachine):
                     assert block.block_hash is None or block.ref_cnt or owner is PUBLIC, "poison is listed"
                 return
 
+    def writers(self):
+        return list(self.rig.bytes_of.values())
+
     @rule(steps=st.integers(0, 3))
     def erase(self, steps):
         """What the scheduler no longer names is gone."""
@@ -237,7 +142,7 @@ class Machine(RuleBasedStateMachine):
         self.run(steps)
         named = set(json.loads(self.rig.control(wire.ERASE)))
         self.seen["erasure waited"] += bool(named)
-        for writer in self.rig.bytes_of.values():
+        for writer in self.writers():
             if not writer.warms:
                 retired = retired_names(self.policy, writer.scope, writer.generation, writer.adapter_revision)
                 assert retired <= named, "not erased"
@@ -245,7 +150,7 @@ class Machine(RuleBasedStateMachine):
     @rule(random=randoms)
     def rotate(self, random):
         for scope in random.sample(SCOPES, 2):
-            self.rules[scope] = replace(self.rules[scope], generation=self.rules[scope].generation + "'")
+            self.rules[scope] = rigs.rule(scope, self.rules[scope].generation + "'", self.rules[scope].budget)
         self.apply()
         self.send(random)
 
@@ -263,6 +168,13 @@ class Machine(RuleBasedStateMachine):
                 max_concurrent=random.choice([None, None, 1, 3]),
                 max_queued=random.choice([None, None, None, 0, 4]),
             )
+            if self.rig.tiering:
+                retention = {
+                    "offload": TierBudget(guaranteed=amount(), limit=random.choice([None, amount()])),
+                    "max_tier": random.choice(["Disk"] * 6 + ["Memory", "Device"]),
+                    "max_idle": random.choice([None, None, 20]),
+                }
+                budget = budget.model_copy(update=retention)
             self.rules[scope] = replace(self.rules[scope], budget=budget)
         self.apply()
 
@@ -330,11 +242,90 @@ class Machine(RuleBasedStateMachine):
         assert len(rig.pool.cached_block_hash_to_block) == 0
         assert not self.cache.accounts
         rig.control(wire.ERASE)
-        rig.drain()
-        assert (rig.control(wire.ERASE), rig.bytes_of) == (b"[]", {}), "not erased"
+        rig.tend()
+        assert (rig.control(wire.ERASE), self.writers()) == (b"[]", []), "not erased"
 
 
-def fuzz(*, examples=EXAMPLES, shrink=True, **options):
+class TierMachine(Machine):
+    def __init__(self, seen, **options):
+        self.folder = tempfile.TemporaryDirectory()
+        width = len(options.get("layout", "1"))
+        self.tiering = Tiering(memory=40 * width, disk=60 * width, folder=Path(self.folder.name))
+        super().__init__(seen, tiering=self.tiering, **options)
+        self.tiers = self.rig.scheduler.kvscope.tiers
+
+    def writers(self):
+        self.tiering.settle()
+        return [*super().writers(), *self.tiering.in_memory(1).values()]
+
+    @rule(pace=st.sampled_from([None, None, None, 0, 1, 3]))
+    def change_the_disks_pace(self, pace):
+        self.tiering.pace = pace
+
+    @rule(random=randoms)
+    def come_back(self, random):
+        """Earlier prompts again, one at a time, after the copies have caught up."""
+        self.tiering.work()
+        self.rig.control(wire.STATS)
+        for request in random.sample(self.requests, min(len(self.requests), 4)):
+            scope = self.rig.stamps[request.request_id].scope
+            tier = random.choice(["", "memory", "disk"])
+            who = stamp(scope, generation=self.rules[scope].generation, from_tier=tier)
+            self.add(who, [*request.all_token_ids[:36], 6])
+            self.run(random.randint(0, 8))
+
+    @rule(random=randoms)
+    def tamper(self, random):
+        self.rig.tend()
+        files = self.tiering.files()
+        for path in random.sample(files, len(files) // 4):
+            other = random.choice(files)
+            if random.random() < 0.2:
+                path.unlink()
+            elif other.exists():
+                path.write_bytes(other.read_bytes()[: random.choice([None, None, 30, 0])])
+        self.come_back(random)
+
+    @invariant()
+    def accounts_balance(self):
+        super().accounts_balance()
+        tier, idle = self.tiers.memory, Counter()
+        listed = {slot for run in tier.pool.runs() for slot in run.blocks}
+        assert listed == set(tier._slots.values()) and len(listed) == len(tier._slots)
+        for slot in listed:
+            owner = tier.holders[slot][-1]
+            assert tier.admits(owner), "not purged"
+            idle[owner.scope] += 1
+        reading = Counter()
+        for read in self.tiers._reads.reads.values():
+            reading[read.job.stamp.scope] += len(read.parcels)
+        assert idle == Counter({scope: account.idle for scope, account in tier.accounts.items()})
+        assert reading == Counter({scope: account.running for scope, account in tier.accounts.items()})
+        assert len(set(tier.pool.empty) - listed) == tier.size - len(listed) - reading.total()
+        assert all(account.excess <= 0 or not account.idle for account in tier.accounts.values())
+
+    @invariant()
+    def the_disk_keeps_its_bounds(self):
+        shelves = self.tiers.files.shelves
+        assert len({(path.parent, path.stem) for path in self.tiering.files()}) <= shelves.blocks
+        held = Counter()
+        for shelf in shelves._shelves.values():
+            held[shelf.tag] += len(shelf.used)
+        assert held == shelves.held
+
+    def teardown(self):
+        self.tiering.pace = None
+        self.seen.update(self.rig.tend().tiers["disk"].failures)
+        super().teardown()
+        assert not self.tiering.files(), "not erased"
+        assert len(self.tiers.memory.pool.empty) == self.tiers.memory.size
+        for outcome in self.rig.outcomes.values():
+            self.seen.update({"memory hit": outcome.memory_tokens, "disk hit": outcome.disk_tokens})
+            assert outcome.memory_tokens + outcome.disk_tokens <= outcome.matched_tokens
+        self.folder.cleanup()
+
+
+def fuzz(*, machine=Machine, examples=EXAMPLES, shrink=True, **options):
     seen = Counter()
     chosen = settings(
         max_examples=examples,
@@ -346,7 +337,7 @@ def fuzz(*, examples=EXAMPLES, shrink=True, **options):
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
     )
-    run_state_machine_as_test(functools.partial(Machine, seen, **options), settings=chosen)
+    run_state_machine_as_test(functools.partial(machine, seen, **options), settings=chosen)
     return {name for name, count in seen.items() if count}
 
 
@@ -382,6 +373,27 @@ def test_the_same_holds_for_every_layout_and_speculative_method(layout, method, 
 def test_the_same_holds_with_a_step_in_flight_for_each_pipeline_stage(layout, asynchronous):
     options = {"asynchronous": asynchronous, "stages": 4, **LAYOUTS[layout]}
     assert fuzz(examples=EXAMPLES // 15, shrink=False, **options) >= {"private hit", "cold"}
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_the_same_holds_in_every_tier_with_transfers_in_flight(asynchronous):
+    seen = fuzz(machine=TierMachine, examples=EXAMPLES // 3, shrink=False, asynchronous=asynchronous)
+    assert seen >= {"memory hit", "disk hit", "public hit", "preempted", "expired", "invalid", "slow"}
+
+
+@pytest.mark.parametrize(("layout", "method", "asynchronous"), engines())
+def test_the_same_holds_in_every_tier_for_every_layout(layout, method, asynchronous):
+    if not NEWER and method in ("eagle", "mtp") and "chunk" in str(LAYOUTS[layout]):
+        pytest.skip("0.32 turns its hybrid manager off for these")
+    options = {"asynchronous": asynchronous, "method": method, **LAYOUTS[layout]}
+    assert "private hit" in fuzz(machine=TierMachine, examples=EXAMPLES // 20, shrink=False, **options)
+
+
+def test_it_finds_the_wrong_state_when_a_store_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(Copies, "_wait", lambda self, blocks=(), slots=(): slots and self._mover.settle())
+    monkeypatch.setattr(TierMachine, "teardown", lambda self: None)
+    with pytest.raises((AssertionError, KeyError)):
+        fuzz(machine=TierMachine, shrink=False)
 
 
 def test_it_finds_the_leak_when_the_exactly_k_protection_is_removed(monkeypatch):
