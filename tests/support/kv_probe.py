@@ -29,10 +29,12 @@ def _serve(worker, pipe):
             cache = worker.model_runner.kv_caches[0]
             whole = torch.empty(0, dtype=torch.uint8, device=cache.device).set_(cache.untyped_storage())
             reader.write(whole.cpu().numpy().tobytes())
+            if copies := worker.kvscope_zeroer._copies:
+                reader.writelines(each.numpy().tobytes() for each in copies._mover.host)
 
 
 def kv_bytes(pod, rank=0):
-    """The one allocation in which vLLM keeps all layers."""
+    """The one allocation in which vLLM keeps all layers, and then the memory tier."""
     return (pod.folder / "tmp" / f"{_PIPE}-{rank}").read_bytes()
 
 

@@ -9,8 +9,10 @@ import pytest
 from kvscope.sandbox.weights import random_matrix, safetensors
 from kvscope_runtime.contract.bundle import PublicPrefix
 from tests.support import bundles, families, kv_probe
-from tests.support.engine import BLOCK, LORA, EnginePod, cached
+from tests.support.engine import BLOCK, LORA, cached
 from tests.support.models import tiny_adapter
+from tests.support.tiered_pod import FROM_DISK, FROM_MEMORY, TieredPod
+from tests.support.waiting import eventually
 
 TOLERANCE = 0.12
 """In bfloat16, cutting a prompt into other steps moves a log probability by up to 0.05."""
@@ -28,7 +30,7 @@ def text():
 @pytest.fixture(scope="module", params=families.TINY)
 def engine(request, tmp_path_factory):
     flags = families.FLAGS | LORA | kv_probe.PLANTING | {"lora-target-modules": "o_proj"}
-    with EnginePod(tmp_path_factory.mktemp("pod"), model=families.tiny(request.param), flags=flags) as pod:
+    with TieredPod(tmp_path_factory.mktemp("pod"), model=families.tiny(request.param), flags=flags) as pod:
         pod.layers = families.layers_of(json.loads(families.tiny(request.param)["config.json"]))
         yield pod
         assert pod.metric("kvscope_owner_mismatches_total") == 0
@@ -60,7 +62,7 @@ def ask(pod, tenant, content, **fields):
 
 def error_of_a_hit(pod, tenant, content, *, at_least, **fields):
     reused, answer = ask(pod, tenant, content, **fields)
-    none, truth = ask(pod, tenant, content, headers={"Cache-Control": "no-store"}, **fields)
+    none, truth = ask(pod, tenant, content, **fields | {"headers": {"Cache-Control": "no-store"}})
     assert (reused >= at_least, none) == (True, 0)
     return np.abs(np.subtract(answer, truth)).max()
 
@@ -85,6 +87,15 @@ def test_private_group_public_and_adapter_hits_agree_with_no_cache(engine, size,
         "public, adapter": error_of_a_hit(engine, "b", "hi", at_least=3 * size, system=system, model="tuned"),
     }
     assert max(errors.values()) < TOLERANCE, errors
+
+
+def test_a_hit_from_each_tier_agrees_with_no_cache(engine, size, text):
+    ask(engine, "a", prompt := text(5 * size))
+    eventually(lambda: len(engine.files()) > 5)
+    for tier, headers in {"memory": FROM_MEMORY, "disk": FROM_DISK}.items():
+        assert error_of_a_hit(engine, "a", prompt, at_least=5 * size, headers=headers) < TOLERANCE
+        eventually(lambda tier=tier: engine.metric("kvscope_tier_reused_tokens_total", tier=tier) >= 5 * size)
+    assert ask(engine, "b", prompt, headers=FROM_DISK)[0] == 0
 
 
 def test_the_check_fails_when_another_prompts_checkpoint_is_planted(engine, size, text):

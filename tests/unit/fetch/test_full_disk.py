@@ -3,7 +3,6 @@
 import errno
 import os
 import resource
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,20 +10,11 @@ import pytest
 from kvscope_runtime.fetch import holds
 from kvscope_runtime.fetch.store import Store
 from tests.support.models import tiny_model
+from tests.support.small_disk import with_small_disk
 from tests.support.sources import FetcherPod, on_hub, stored
 from tests.support.waiting import eventually
 
 MODEL = tiny_model()
-
-
-def with_small_disk(folder):
-    """A command's prefix that mounts 4 MiB at `folder`, in a namespace that ends with the process."""
-    folder.mkdir()
-    script = 'mount -t tmpfs -o size=4m none "$0" && exec "$@"'
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
-    if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode:
-        pytest.skip("this machine does not let a user mount a file system")
-    return prefix
 
 
 @pytest.mark.parametrize("when", ["before", "during"])

@@ -82,11 +82,9 @@ class Tiers:
     def arrive(self, job: Job) -> None:
         if account := self.memory.accounts.get(job.stamp.scope):
             self.memory.pool.expire(account)
-        if not self._may_read(job):
-            return
         if job.stamp.from_tier:
             self._drop_nearer(job)
-        if self._reads:
+        if self._reads and self._may_read(job):
             self._reads.arrive(job, self._prompt(job), self._limit(job))
 
     def leave(self, job: Job) -> None:
