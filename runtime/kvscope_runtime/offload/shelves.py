@@ -6,6 +6,7 @@ itself. The least recently used block goes first, and of one prompt the last. On
 """
 
 import heapq
+import math
 import os
 import secrets
 import shutil
@@ -85,6 +86,8 @@ class Shelves:
         self._shelves: dict[str, _Shelf] = {}
         self._allowance = 0
         self._survey_at = 0.0
+        self._more_room_at = math.inf
+        """From when an early survey may find room, which is better than to evict."""
 
     def apply(self, terms: Terms) -> None:
         """A folder that was never allowed may be of a policy that another pod got first, and so waits."""
@@ -117,7 +120,9 @@ class Shelves:
         """Notes a use of one prompt's blocks. Returns the index and the time of each to be written."""
         if not (self._shelves[folder].is_allowed if folder in self._shelves else self.terms.allow(folder)):
             return []
-        shelf, now = self._shelf(folder), self._clock()
+        if (now := self._clock()) >= self._more_room_at and self._allowance < len(wanted):
+            self._survey(now)
+        shelf = self._shelf(folder)
         lease = self.terms.leases[shelf.tag]
         lag = min(TOUCH_EVERY, (lease.max_idle or 10 * TOUCH_EVERY) / 10)
         lacking = [at for at, name in enumerate(wanted) if not self._use(shelf, name, now - at * _APART, lag)]
@@ -147,7 +152,9 @@ class Shelves:
             self.held[shelf.tag] -= len(shelf.used)
         if not survey.remove(self.folder / folder):
             self.doomed.add(self.folder / folder)
-        self._survey_at = 0.0  # Each engine that shares the folder gets only its part of that room.
+        self._survey_at = self._more_room_at = (
+            0.0  # Each engine that shares the folder gets only its part of that room.
+        )
 
     def _shelf(self, folder: str) -> _Shelf:
         if (shelf := self._shelves.get(folder)) is None:
@@ -251,7 +258,7 @@ class Shelves:
         return is_new and not all(path.exists() for path in self._files(shelf, name))
 
     def _survey(self, now: float) -> None:
-        self._survey_at = now + SURVEY_EVERY  # Also if it fails.
+        self._survey_at, self._more_room_at = now + SURVEY_EVERY, math.inf  # Also if it fails.
         self.folder.mkdir(parents=True, exist_ok=True)
         self._say_alive()
         versions, theirs = 1, 0
@@ -278,7 +285,10 @@ class Shelves:
         # Halved, since the others have not seen what this engine will add, nor it what they will.
         engines = survey.engines(self.folder, now)
         self._allowance = room if engines <= 1 else room // (engines if room < 0 else 2 * engines)
-        self._survey_at = now + max(SURVEY_EVERY, SURVEY_COST * (self._clock() - now))
+        took = self._clock() - now
+        self._survey_at = now + max(SURVEY_EVERY, SURVEY_COST * took)
+        if room - self._allowance > self.blocks // 20:
+            self._more_room_at = now + SURVEY_COST // 10 * took
 
     def _take_stock(self, shelf: _Shelf, now: float) -> None:
         coming = {name: when for name, when in shelf.touched.items() if now - when < UNWRITTEN}

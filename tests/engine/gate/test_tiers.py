@@ -85,7 +85,7 @@ def test_an_adapters_state_and_what_follows_a_public_prefix_come_back_too(pod):
     prompt, files = stored(pod, "a", model="tuned", adapter=weights)
     assert ask(pod, "a", prompt, model="tuned", adapter=weights, headers=FROM_DISK) == (WHOLE, 0, WHOLE)
 
-    question, options = text(WHOLE), {"system": system, "logprobs": True}
+    question, options = text(WHOLE - 16), {"system": system, "logprobs": True}
     first = pod.chat("b", question, **options)
     eventually(lambda: len(pod.files()) == 2 * BLOCKS)
     again = pod.chat("b", question, headers=FROM_DISK, **options)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from kvscope_runtime.cache.accounts import Visit
-from kvscope_runtime.cache.prompt import Prompt as PromptBlocks
+from kvscope_runtime.cache.prompt import PromptBlocks
 from kvscope_runtime.cache.scoped import Kept, ScopedCache
 from kvscope_runtime.cache.tier import Tier
 

@@ -74,7 +74,8 @@ class DiskFiles:
         self.tend(at_once=True)
 
     def tend(self, *, at_once: bool = False) -> None:
-        if at_once or self._upkeep is None or self._upkeep.done():
+        """Nothing before the first policy, so the self-test leaves no trace."""
+        if at_once or (self._upkeep is not None and self._upkeep.done()):
             self._upkeep = self._keeper.submit(_UPKEEP, partial(self._guarded, self._tend)) or self._upkeep
 
     def retiring(self) -> set[str]:
