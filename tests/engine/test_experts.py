@@ -35,7 +35,8 @@ def unsplit(tmp_path_factory):
 @pytest.fixture(scope="module", params=[EnginePod, EngineGroup])
 def engine(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
-    with request.param(folder, model=families.tiny("gpt-oss"), flags=FLAGS) as engine:
+    fork = request.param is EngineGroup  # The hooks on a pod's stores must hold in spawned workers too.
+    with request.param(folder, model=families.tiny("gpt-oss"), flags=FLAGS, fork=fork) as engine:
         report = engine.apply(**bundles.private("a", "b"))
         assert (report.disabled, report.missing_hooks) == ({}, ())
         engine.homes = {tenant: ranks.sessions(engine, tenant) for tenant in "ab"}

@@ -25,7 +25,9 @@ SHAPES = [EnginePod, EngineGroup] if "KVSCOPE_TEST_RANKS" in os.environ else [En
 
 @pytest.fixture(scope="module", params=SHAPES)
 def engine(request, tmp_path_factory):
-    with request.param(tmp_path_factory.mktemp("ranks"), flags=FLAGS) as engine:
+    # Forking is quicker. vLLM's image spawns, which the shape outside `make test` can afford.
+    fork = request.param is EnginePod
+    with request.param(tmp_path_factory.mktemp("ranks"), flags=FLAGS, fork=fork) as engine:
         engine.apply(**bundles.private("a", "b"))
         engine.homes = {tenant: ranks.sessions(engine, tenant) for tenant in "ab"}
         yield engine

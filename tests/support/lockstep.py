@@ -1,7 +1,7 @@
 """A worker extension that lets the CPU build run a model's experts over several ranks.
 
-That build lacks two collectives, which are supplied here. The rest is vLLM's own: its coordinator and waves,
-the dummy steps of an idle rank, and the split of the experts.
+That build lacks two collectives, and its kernel ignores which experts a rank holds. This makes up for both.
+The rest is vLLM's own: its coordinator and waves, an idle rank's dummy steps, and the split of the experts.
 """
 
 FLAGS = {"worker-extension-cls": f"{__name__}.Collectives"}
@@ -12,8 +12,19 @@ class Collectives:
         object.__setattr__(self, name, value)
         if name == "model_runner" and value is not None:
             from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+            from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
             CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+            CPUUnquantizedExperts.apply = _with_own_experts(CPUUnquantizedExperts.apply)
+
+
+def _with_own_experts(stock):
+    def apply(self, *, topk_ids, topk_weights, expert_map, **rest):
+        own = expert_map[topk_ids.long()].to(topk_ids.dtype)
+        weights = topk_weights * (own >= 0)
+        return stock(self, topk_ids=own.clamp(min=0), topk_weights=weights, expert_map=None, **rest)
+
+    return apply
 
 
 def _exchange(communicator, value):

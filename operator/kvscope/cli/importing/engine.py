@@ -63,17 +63,20 @@ def add_fields(objects: Objects, flags: Arguments) -> None:
         engine.setdefault("maxLoras", 1)
     elif [engine.pop(name) for name in ("maxLoras", "maxCpuLoras", "maxLoraRank") if name in engine]:
         objects.server.note("left out", "the LoRA limits", "without --enable-lora, vLLM ignores them too")
-    _spread_ranks(objects, parsed(flags.value("data-parallel-size-local") or "0"))
+    splits_experts = any(flag.name == "enable-expert-parallel" for flag in flags.rest)
+    _spread_ranks(objects, parsed(flags.value("data-parallel-size-local") or "0"), together=splits_experts)
 
 
-def _spread_ranks(objects: Objects, local: object) -> None:
-    """vLLM puts data-parallel ranks on nodes of their own, which here is a replica for each."""
+def _spread_ranks(objects: Objects, local: object, *, together: bool) -> None:
+    """Ranks on different nodes become a replica for each, unless they must stay `together` in one group."""
     engine = objects.cache["engine"]
     data, nodes = engine.get("dataParallelSize", 1), engine.get("nodes", 1)
     if not (isinstance(data, int) and isinstance(nodes, int) and isinstance(local, int) and data > 1):
         return
     apart = data // local if 0 < local < data else math.gcd(data, nodes)
-    if apart > 1:
+    if apart > 1 and together and nodes in (1, apart):
+        engine["nodes"] = apart
+    elif apart > 1:
         engine |= {"dataParallelSize": data // apart, "nodes": max(nodes // apart, 1)}
         objects.set("replicas", objects.get("replicas", 1) * apart)
         text = (
