@@ -81,7 +81,7 @@ def recommendation(
     sizing = size_up(comparison, traffic.recorded, context=context, blocks=blocks)
     head = [*_about_the_traffic(sizing, traffic)]
     if blocks:
-        head += _set_memory(resources.cache["spec"], sizing, token_bytes)
+        head += _set_memory(resources.cache["spec"], sizing, token_bytes, engine)
     else:
         head += _set_device(resources.cache["spec"], sizing, token_bytes, devices)
         if not context and engine.max_model_len is None:
@@ -111,15 +111,14 @@ def _set_device(spec: Manifest, sizing: Sizing, token_bytes: int, devices: int) 
     return [f"{needed} Each takes {token_bytes:,} bytes, over {count(devices, 'device')}."]
 
 
-def _set_memory(spec: Manifest, sizing: Sizing, token_bytes: int) -> list[str]:
+def _set_memory(spec: Manifest, sizing: Sizing, token_bytes: int, engine: EngineSpec) -> list[str]:
     if not sizing.memory:
         return ["A device of this size needs no memory tier."]
     needed = f"Beside a device of this size, the memory tier needs {sizing.memory:,} tokens."
     if not token_bytes:
         return [needed, _NO_BYTES.format("offload.memory")]
-    ranks = spec.get("engine", {}).get("dataParallelSize", 1)
     offload = spec.setdefault("cache", {}).setdefault("offload", {})
-    offload["memory"] = _quantity(sizing.memory * token_bytes * ranks)
+    offload["memory"] = _quantity(sizing.memory * token_bytes * engine.data_parallel_size // engine.nodes)
     return [f"{needed} Each takes {token_bytes:,} bytes."]
 
 
