@@ -28,7 +28,7 @@ def simulate(
     paths: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Saved logs whose records have fingerprints, or a trace in Mooncake's format; - for stdin.",
         ),
     ],

@@ -45,7 +45,7 @@ class _Record(BaseModel):
     duration_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     queued_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     pool_tokens: _Count = 0
-    fingerprint_tokens: Annotated[int, Field(ge=1)] = 1
+    fingerprint_tokens: Annotated[int, Field(ge=16)] = 16
     fingerprints: list[_Fingerprints] = []
 
     @property
