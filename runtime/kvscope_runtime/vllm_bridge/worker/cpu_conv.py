@@ -25,9 +25,9 @@ def mend(patches: Patches) -> None:
 
     patches.fits(CPU_CONV)
     stock = patches.wrap(CPU_CONV, layers.ops, "causal_conv1d_fwd_cpu", convolve)
-    # The proof, since only some processors get this kernel.
+    # The proof, since only some processors get this kernel. The build for AVX2 lacks it altogether.
     others = ("weight", "bias", "query_start_loc", "has_initial_state", "silu_activation", "is_weight_packed")
-    with suppress(RuntimeError, TypeError):
+    with suppress(AttributeError, RuntimeError, TypeError):
         layers._causal_conv1d_fwd_cpu(
             x=torch.zeros(1, 1),
             conv_states=torch.zeros(1, 1, 1),
