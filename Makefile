@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-groups test-ranks test-layouts test-gpu test-floors review-vllm lint generate release pins
+.PHONY: install demo test test-quick test-requests test-speculation test-groups test-router test-ranks test-layouts test-gpu test-floors review-vllm lint generate release pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -38,6 +38,10 @@ test-groups: install
 # Two data-parallel ranks, in one pod and in two, with and without experts.
 test-ranks: install
 	KVSCOPE_TEST_RANKS=1 $(RUN) pytest $(or $(ARGS),tests/engine/test_ranks.py tests/engine/test_experts.py tests/e2e/test_ranks.py)
+
+# Two live pods behind the router: verify, rolls, a scale-down and TLS.
+test-router: install
+	KVSCOPE_TEST_ROUTER=1 $(RUN) pytest tests/router tests/e2e/test_router.py $(ARGS)
 
 # The scheduler's property test over every layout, speculative method and scheduler, on the oldest and newest vLLM.
 test-layouts: install

@@ -38,7 +38,7 @@ def dashboard() -> Json:
             ]
         },
         "annotations": {"list": _annotations()},
-        "panels": list(lay_out([_headline(), *_reuse(), *_budgets(), *_control()])),
+        "panels": list(lay_out([_headline(), *_reuse(), *_budgets(), *_router(), *_control()])),
     }
 
 
@@ -236,6 +236,35 @@ def _budgets() -> list[list[Json]]:
                 "By the error's code.",
                 {"{{code}}": _rate("refusals", "code", where=_CACHE)},
                 unit="reqps",
+            ),
+        ],
+    ]
+
+
+def _router() -> list[list[Json]]:
+    answers = f'haproxy_frontend_http_responses_total{{{_CACHE}, proxy="callers"}}'
+    reached = f'haproxy_backend_active_servers{{{_CACHE}, proxy="pods"}}'
+    return [
+        [heading("Router")],
+        [
+            graph(
+                "Routed requests",
+                "By what the router chose the pod. A request spills when its caller has overloaded that pod.",
+                {"{{by}}": _rate("routed_requests", "by")},
+                unit="reqps",
+                stacking="normal",
+            ),
+            graph(
+                "Router's answers",
+                "Those of the pods, and its own 502 and 503, which no pod counts.",
+                {"{{code}}": f"sum by (code) (rate({answers}[$__rate_interval]))"},
+                unit="reqps",
+                stacking="normal",
+            ),
+            graph(
+                "Pods that the router reaches",
+                "Routers that stay apart send one conversation to different pods.",
+                {"{{pod}}": reached},
             ),
         ],
     ]

@@ -44,6 +44,31 @@ spec:
       targetLabel: cache_namespace
 ---
 apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: kvscope-router
+  namespace: kvscope-system
+  labels:
+    app.kubernetes.io/component: operator
+    app.kubernetes.io/name: kvscope
+    app.kubernetes.io/version: 0.1.0
+spec:
+  namespaceSelector:
+    any: true
+  selector:
+    matchExpressions:
+    - key: kvscope.dev/router
+      operator: Exists
+  podMetricsEndpoints:
+  - port: metrics
+    interval: 30s
+    relabelings:
+    - action: replace
+      sourceLabels:
+      - __meta_kubernetes_pod_label_kvscope_dev_router
+      targetLabel: cache_namespace
+---
+apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: kvscope

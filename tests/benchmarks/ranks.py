@@ -27,10 +27,11 @@ from tests.support import bundles
 BLOCK_SIZE = 512
 
 
-def reused(prompts, placement, *, blocks):
+def reused(prompts, placement, *, blocks, pools=None):
     ranks = set(placement)
     shares = ([one for one, at in zip(prompts, placement, strict=True) if at == rank] for rank in ranks)
-    return sum(sum(replay.kvscope(s, blocks=blocks // len(ranks), block_size=BLOCK_SIZE)) for s in shares)
+    each = blocks // (pools or len(ranks))
+    return sum(sum(replay.kvscope(share, blocks=each, block_size=BLOCK_SIZE)) for share in shares)
 
 
 def placed(prompts, openings, *, ranks, key):

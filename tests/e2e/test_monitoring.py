@@ -12,7 +12,7 @@ import yaml
 from kvscope.sandbox.sandbox import Sandbox
 from manifests.generate import CHART, ROOT
 from tests.e2e.site import CACHE, new_prompt
-from tests.support.monitoring import DASHBOARD, interpolate, prometheus
+from tests.support.monitoring import DASHBOARD, ROUTER_PANELS, interpolate, prometheus
 from tests.support.waiting import eventually
 
 
@@ -45,7 +45,7 @@ def test_every_panel_has_data(site, query, tenant):
         (panel["title"], target["legendFormat"]): interpolate(target["expr"], **chosen)
         for panel in DASHBOARD["panels"]
         for target in panel.get("targets", [])
-        if panel["title"] != "Groups"  # test_groups.py has it.
+        if panel["title"] not in ("Groups", *ROUTER_PANELS)  # test_groups.py and test_router.py have them.
     }
     prompts = [new_prompt() for _ in range(4)]
 
@@ -80,20 +80,20 @@ def test_variables_annotations_and_alerts_name_series_that_exist(site, query, te
     assert query(f'ALERTS{{namespace="{site.kubectl.namespace}", alertstate="firing"}}') == []
 
 
-def test_the_autoscalers_query_leaves_out_requests_that_wait_for_a_budget(site, query, tenant):
+def test_the_autoscaler_sees_a_wait_for_a_full_engine_but_not_one_tenants_own_backlog(site, query):
     (trigger,) = yaml.safe_load((ROOT / "examples" / "keda.yaml").read_text())["spec"]["triggers"]
-    load = trigger["metadata"]["query"].replace('"llm"', f'"{site.kubectl.namespace}"')
-    # Each request alone is at the limit, so one runs and the others are held.
-    options = {"max_tokens": 60, "extra_body": {"ignore_eos": True}}
+    tenants = site.admitted(2)
+    mine = f'"{site.kubectl.namespace}", tenant=~"{"|".join(tenants)}"'
+    delay = trigger["metadata"]["query"].replace('"llm"', mine)
+    queued = f'rate(kvscope_queued_seconds_total{{namespace={mine}, cause="engine-full"}}[2m]) > 0'
 
-    def seen_while_held():
-        with ThreadPoolExecutor(5) as pool:
-            list(
-                pool.map(
-                    lambda prompt: site.ask(tenant, prompt, **options), [new_prompt(640) for _ in range(5)]
-                )
-            )
-        held = f'sum(kvscope_scope_waiting_requests{{namespace="{site.kubectl.namespace}"}}) >= 2'
-        return values(query(f"max_over_time((({load}) > 0 and {held})[1m:1s])"))
+    def flood(callers):
+        """The pool holds four of these prompts."""
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda who: site.ask(who, new_prompt(2000), max_tokens=16), (callers * 8)[:8]))
+        return len(query(queued)) == len(callers)
 
-    assert eventually(seen_while_held) == [1]
+    eventually(lambda: flood(tenants[:1]), interval=1)
+    assert values(query(delay)) == [0]
+    eventually(lambda: flood(tenants), interval=1)
+    assert values(query(delay))[0] > 0

@@ -137,6 +137,28 @@ def test_each_annotation_marks_its_moment_and_no_other(tmp_path):
     run_promtool(tmp_path, tests)
 
 
+def test_the_autoscaler_is_given_the_mean_wait_of_all_but_the_tenant_that_waits_most(tmp_path):
+    def tenant(name, *, requests, wait, cause="engine-full"):
+        who = f'{POD}, tenant="{name}"'
+        waits = {f'kvscope_queued_seconds_total{{{who}, cause="{cause}"}}': f"0+{requests * wait}x9"}
+        return {f"kvscope_requests_total{{{who}}}": f"0+{requests}x9"} | (waits if wait else {})
+
+    flood = tenant("flood", requests=6000, wait=40)
+    cases = {
+        "no traffic": ({}, 0),
+        "one tenant's backlog": (flood, 0),
+        "fair queueing serves the others at once": (flood | tenant("a", requests=60, wait=0), 0),
+        "a tenant waits for its budget": (flood | tenant("a", requests=60, wait=9, cause="limit"), 0),
+        "others wait too": (flood | tenant("a", requests=60, wait=4) | tenant("b", requests=180, wait=0), 1),
+    }
+    (trigger,) = yaml.safe_load((ROOT / "examples" / "keda.yaml").read_text())["spec"]["triggers"]
+    tests = []
+    for name, (series, seconds) in cases.items():
+        query = f"({trigger['metadata']['query']}) == bool {seconds}"
+        tests.append(promtool_test(name, series, minute=8, query=query, found=["{}"]))
+    run_promtool(tmp_path, tests)
+
+
 @pytest.mark.parametrize("alert", ALERTS)
 def test_each_alert_has_a_runbook_entry(alert):
     page, _, anchor = ALERTS[alert]["annotations"]["runbook"].partition("#")

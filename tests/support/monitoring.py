@@ -12,6 +12,7 @@ from kvscope.sandbox.processes import Process, answers, free_port
 from manifests.generate import CHART, ROOT
 
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
+ROUTER_PANELS = ("Routed requests", "Router's answers", "Pods that the router reaches")
 _META = "__meta_kubernetes_"
 
 

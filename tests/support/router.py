@@ -57,17 +57,17 @@ class Network(contextlib.ExitStack):
         block = block or f"127.{240 + secrets.randbelow(15)}.{secrets.randbelow(256)}"
         self.addresses = (f"{block}.{number}" for number in itertools.count(1))
         self._runners = {}
-        self._loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self.loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         thread.start()
-        self.callback(lambda: (self._loop.call_soon_threadsafe(self._loop.stop), thread.join()))
+        self.callback(lambda: (self.loop.call_soon_threadsafe(self.loop.stop), thread.join()))
         names = serve_names(lambda name, _: list(self.listed if name.endswith("headless") else self.direct))
         self._nameserver = self.run(names.__aenter__())
         self.callback(lambda: self.run(names.__aexit__(None, None, None)))
         self.callback(lambda: [*map(self.stop_pod, list(self._runners))])
 
     def run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def pod(self, handler=echo, *, listed=True, tls=None, health=_health):
         app = web.Application(client_max_size=MAX_BYTES)

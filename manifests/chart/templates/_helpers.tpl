@@ -29,12 +29,6 @@ labels:
 [models, adapters, tenants, sharingpolicies, cachenamespaces]
 {{- end }}
 
-{{/* Selects the serving pods of every CacheNamespace. */}}
-{{- define "kvscope.servingPods" -}}
-matchExpressions:
-  - {key: kvscope.dev/cache-namespace, operator: Exists}
-{{- end }}
-
 {{/* A role for the operator and its binding. Takes root, kind, name, rules and, for a Role, namespace. */}}
 {{- define "kvscope.grant" }}
 ---

@@ -20,11 +20,14 @@ spec:
       interval: {{ .Values.monitoring.interval }}
       # The operator's `namespace` label names a resource's namespace, and must win over its own.
       honorLabels: true
+{{- $serving := dict "name" "serving" "label" "cache-namespace" "port" "admin" }}
+{{- range $job := list $serving (dict "name" "router" "label" "router" "port" "metrics") }}
+{{- with $ }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: kvscope-serving
+  name: kvscope-{{ $job.name }}
   {{- include "kvscope.monitoringMetadata" . | nindent 2 }}
 spec:
   namespaceSelector:
@@ -34,14 +37,17 @@ spec:
     any: true
     {{- end }}
   selector:
-    {{- include "kvscope.servingPods" . | nindent 4 }}
+    matchExpressions:
+      - {key: kvscope.dev/{{ $job.label }}, operator: Exists}
   podMetricsEndpoints:
-    - port: admin
+    - port: {{ $job.port }}
       interval: {{ .Values.monitoring.interval }}
       relabelings:
         - action: replace
-          sourceLabels: [__meta_kubernetes_pod_label_kvscope_dev_cache_namespace]
+          sourceLabels: [__meta_kubernetes_pod_label_kvscope_dev_{{ $job.label | replace "-" "_" }}]
           targetLabel: cache_namespace
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{- if .Values.monitoring.alerts }}

@@ -22,7 +22,8 @@ spec:
       to:
         - namespaceSelector: {}
           podSelector:
-            {{- include "kvscope.servingPods" . | nindent 12 }}
+            matchExpressions:
+              - {key: kvscope.dev/cache-namespace, operator: Exists}
     {{- range .Values.networkPolicy.egressPorts }}
     - ports: [{port: {{ . }}, protocol: TCP}]
     {{- end }}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.cli.cluster.connection import Cluster
 from kvscope.cli.diff import scopes
 from kvscope.cli.diff.answers import UNKNOWN_IMAGE, Answers, defaults_in_use
@@ -18,6 +19,7 @@ from kvscope.plan.access.credentials import Proofs
 from kvscope.plan.content.prefixes import read_prefixes
 from kvscope.plan.core.verdicts import listing
 from kvscope.plan.core.world import World
+from kvscope.plan.rollout.router import objects as router
 from kvscope.plan.serving import Serving
 from kvscope_runtime.contract.bundle import Adapter, Bundle
 from kvscope_runtime.contract.encoding import short
@@ -123,6 +125,7 @@ def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unkno
             [*result.cold, Cold(staying, f"{cause}, once approved")] if held else [Cold(staying, cause)]
         )
     result.other += scopes.budget_changes(old, new)
+    result.other += _routing(old.cache, new.cache)
     if (old_bundle := _bundle(old)) and (new_bundle := _bundle(new)):
         _adapters(result, old_bundle, new_bundle, staying, manual=new.cache.spec.rollout.approval == "Manual")
         result.other += _settings(old, new, old_bundle, new_bundle)
@@ -192,6 +195,19 @@ def _settings(old: Serving, new: Serving, before: Bundle, after: Bundle) -> Iter
     yield from (f"the prefix {p.name} is private again" for p in before.public_prefixes if p.name not in kept)
     if old.cache.spec.gateways != new.cache.spec.gateways or before.gateways != after.gateways:
         yield "the gateways' credentials, or the tenants that they may speak for, change"
+
+
+def _routing(old: CacheNamespace, new: CacheNamespace) -> Iterator[str]:
+    was, will = old.spec.replicas, new.spec.replicas
+    if old.spec.routing.is_on != new.spec.routing.is_on:
+        kept = "are kept on one pod" if new.spec.routing.is_on else "are no longer kept on one pod"
+        yield f"the router is turned {'on' if new.spec.routing.is_on else 'off'}: conversations {kept}"
+    elif new.spec.routing.is_on:
+        if router.asked(old) != router.asked(new):
+            yield "the router's pods are replaced, one at a time"
+        if was != will and min(was, will):
+            moved = abs(will - was) / max(was, will)
+            yield f"about {moved:.0%} of conversations move to another pod, and miss once"
 
 
 def _dropped_names(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:

@@ -8,6 +8,9 @@ from kvscope.cli.output import Part, abridged, count, line, paragraphs, section,
 
 _YOUNG_POD = 900.0
 
+_NAME_THE_SESSION = (
+    "If requests share a long text but not their first user message, give them one X-Session-ID."
+)
 _WAITS = {
     "limit": ("{scope} was at its limit", "limit", ""),
     "max-concurrent": ("{scope} had as many requests running as it may", "maxConcurrent", ""),
@@ -87,6 +90,9 @@ def explain(record: RequestRecord, *, replicas: int | None) -> Explanation:
     tiers = {"the memory tier": record.memory_tokens, "the disk tier": record.disk_tokens}
     if served := " and ".join(f"{tokens:,} from {tier}" for tier, tokens in tiers.items() if tokens):
         told.why.append(f"Of the reused tokens, {served} were copied back to the device.")
+    if record.routed == "spilled" and record.reason != "complete":
+        told.why.append("The router passed over its conversation's pod, which this caller had overloaded.")
+        told.advice.append("Give each conversation a session name of its own, or send fewer of one at once.")
     if record.rank is not None and record.reason in ("cold", "diverged", "evicted"):
         _on_a_rank(record, told)
     # A pod of the first release records only the wait for the limit.
@@ -168,11 +174,19 @@ def _unseen(record: RequestRecord, told: Explanation, replicas: int | None) -> N
             told.why.append(
                 f"The pod had started {span(record.pod_age_seconds)} before, with an empty cache."
             )
-    if replicas and replicas > 1:
+    if replicas and replicas > 1 and record.routed is None:
         told.why.append(f"Each of the {replicas} pods has its own cache; another may hold more of it.")
         told.advice.append(
-            "Send a conversation's turns to one pod, with a router; see docs/guides/replicas.md."
+            "To keep a conversation on one pod, set routing.affinity: Conversation, and call the Service."
         )
+    elif replicas != 1 and record.routed in ("session", "opening"):
+        by = "its session's name" if record.routed == "session" else "its opening"
+        told.why.append(
+            f"The router chose this pod by the caller and {by}. What was sent with another went to a pod of "
+            "its own, and a conversation may move when pods come or go."
+        )
+        if record.routed == "opening":
+            told.advice.append(_NAME_THE_SESSION)
 
 
 def _on_a_rank(record: RequestRecord, told: Explanation) -> None:
@@ -183,9 +197,8 @@ def _on_a_rank(record: RequestRecord, told: Explanation) -> None:
         told.advice.append("Give each conversation a session name of its own, so that they spread evenly.")
     elif record.reason != "evicted":
         told.why.append(f"Each rank has its own cache, and only what was sent to rank {record.rank} counts.")
-        told.advice.append(
-            "If requests share a long text but not their first user message, give them one X-Session-ID."
-        )
+        if _NAME_THE_SESSION not in told.advice:
+            told.advice.append(_NAME_THE_SESSION)
 
 
 def _boundary(record: RequestRecord) -> str:
@@ -269,6 +282,7 @@ def _facts(r: RequestRecord) -> dict[str, str | None]:
         "Scope": joined(r.scope, r.policy and f"by SharingPolicy {r.policy}"),
         "Pod": joined(
             r.pod,
+            r.routed and ("spilled to by the router" if r.routed == "spilled" else f"routed by {r.routed}"),
             r.rank is not None and f"rank {r.rank}",
             f"version {r.version} of {r.cache_namespace}",
             abridged(r.model_revision),

@@ -32,6 +32,7 @@ class RequestRecord(BaseModel):
     status: int | None = None
     refusal: str | None = None
     pod: str = ""
+    routed: str | None = None
     rank: int | None = None
     spilled: bool = False
     pod_age_seconds: float | None = None

@@ -43,6 +43,12 @@ class PodView:
 
 
 @dataclass(frozen=True)
+class RouterView:
+    in_service: bool
+    pods: list[PodView]
+
+
+@dataclass(frozen=True)
 class PolicyView:
     name: str
     state: State
@@ -81,6 +87,7 @@ class CacheView:
     adapters: list[SourceView]
     policies: list[PolicyView]
     pods: list[PodView]
+    router: RouterView | None
 
 
 @dataclass
@@ -172,7 +179,15 @@ def _cache(cache: CacheNamespace, world: World) -> CacheView:
         ],
         policies=list(_policies(cache, world)),
         pods=[_pod(pod, fleet) for pod in fleet.pods],
+        router=_router(cache, fleet),
     )
+
+
+def _router(cache: CacheNamespace, fleet: Fleet) -> RouterView | None:
+    if not (cache.spec.routing.is_on or fleet.router_pods):
+        return None
+    in_service = cache.status.router is not None and cache.status.router.in_service
+    return RouterView(in_service, [_pod(ServingPod(pod, None), fleet) for pod in fleet.router_pods])
 
 
 def _model(name: str, world: World) -> SourceView:
@@ -205,12 +220,12 @@ def _policies(cache: CacheNamespace, world: World) -> Iterable[PolicyView]:
 
 def _pod(pod: ServingPod, fleet: Fleet) -> PodView:
     child = pod.child
-    is_worker = bool(child.label(names.WORKER))
+    is_engine = not (child.label(names.WORKER) or child.label(names.ROUTER))
     state: State = "waiting"
     if child.terminating:
         phase = "Draining"
     elif pod.ready:
-        is_fenced = not is_worker and child.label(names.SERVING) != "true"
+        is_fenced = is_engine and child.label(names.SERVING) != "true"
         state, phase = ("stalled", "Fenced") if is_fenced else ("ready", "Ready")
     elif trouble := health.pod_trouble(child):
         state, phase = "stalled", trouble.reason
@@ -224,5 +239,5 @@ def _pod(pod: ServingPod, fleet: Fleet) -> PodView:
         phase=phase,
         restarts=sum(container["restartCount"] for container in child.status.get("containerStatuses", ())),
         created=child.manifest["metadata"]["creationTimestamp"],
-        workers=[] if is_worker else [_pod(worker, fleet) for worker in fleet.workers_of(pod)],
+        workers=[_pod(worker, fleet) for worker in fleet.workers_of(pod)] if is_engine else [],
     )

@@ -75,7 +75,7 @@ def _tree(cache: CacheView, *, namespaces: bool) -> Branch:
         model.children.insert(0, Branch(line(_source(cache.draft), ("  drafts for it", "dim"))))
     policies = [_policy(policy) for policy in cache.policies]
     nobody = Branch(line(MARKS["warning"], "No SharingPolicy names it, so every caller is refused"))
-    return Branch(label, [model, *(policies or [nobody]), *_pin(cache), *_versions(cache)])
+    return Branch(label, [model, *(policies or [nobody]), *_pin(cache), *_router(cache), *_versions(cache)])
 
 
 def _pin(cache: CacheView) -> list[Branch]:
@@ -84,6 +84,14 @@ def _pin(cache: CacheView) -> list[Branch]:
     undo = f"kvscope rollback {cache.name} --undo -n {cache.namespace}"
     title = (f"Pinned to version {cache.pinned_version}", "bold")
     return [Branch(line(MARKS["warning"], title, f"  the Model and engine are not followed until: {undo}"))]
+
+
+def _router(cache: CacheView) -> list[Branch]:
+    if (router := cache.router) is None:
+        return []
+    state: State = "ready" if router.in_service else "waiting"
+    does = "keeps each conversation on one pod" if router.in_service else "is not in the Service"
+    return [Branch(line(MARKS[state], ("Router", "bold"), f"  {does}"), [_pod(pod) for pod in router.pods])]
 
 
 def _source(source: SourceView) -> Text:

@@ -69,7 +69,7 @@ async def watch(meter: Meter, *, interval: float) -> None:
     require_metrics(usages)
     with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
         while True:
-            most = max(console.height // len(usages) - 5 - MOST_FLAGS, 1)
+            most = max(console.height // len(usages) - 6 - MOST_FLAGS, 1)
             lines = [line(part) for part in paragraphs(draw(usage, most=most) for usage in usages)]
             for text in lines:
                 text.no_wrap, text.overflow = True, "ellipsis"

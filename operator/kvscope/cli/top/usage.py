@@ -13,7 +13,7 @@ from kvscope.plan.access.sharing import Sharing
 
 _BAR = 10
 _QUEUED = "queued_seconds_total"
-_KINDS = ("reason", "source", "cause", "seen", "part", "change")
+_KINDS = ("reason", "source", "cause", "seen", "part", "change", "by")
 _FEWEST_OPENINGS, _MOST_REPEATS = 20, 0.05
 MOST_FLAGS = 3
 """Under a table that must fit the screen."""
@@ -48,6 +48,8 @@ class TenantUsage:
     prefix_breaks: dict[str, int]
     """Requests, by the part that had changed and how, such as `system start`."""
     opening_never_repeats: bool
+    routed_requests: dict[str, int]
+    """Those that came through the router, by `session`, by `opening` or `spilled`."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
             occupancy=scopes.get(scope or ""),
             prefix_breaks=dict(+counts["prefix_breaks_total"]),
             opening_never_repeats=never_repeats,
+            routed_requests=dict(+counts["routed_requests_total"]),
         )
         tenants.append(usage)
     tenants.sort(key=lambda t: (-t.prompt_tokens, -(t.occupancy.held if t.occupancy else 0), t.tenant))
@@ -182,10 +185,22 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
     return [
         line(title, f"  {pools} of {usage.pool_tokens:,} tokens{public}  {traffic} {period}"),
         *unread,
+        *_routing(usage),
         *table(header, rows, right=("REQUESTS", "REUSED", "HELD", "GUARANTEED", "LIMIT")),
         *([(f"and {count(rest, 'quieter tenant')}; --once lists all", "dim")] if rest else []),
         *[_flag(each) for each in usage.tenants if each.opening_never_repeats][: most and MOST_FLAGS],
     ]
+
+
+def _routing(usage: Usage) -> list[Part]:
+    routed = sum((Counter(tenant.routed_requests) for tenant in usage.tenants), Counter[str]())
+    if not routed:
+        return []
+    requests = sum(tenant.requests for tenant in usage.tenants)
+    ways = {"by session": routed["session"], "by opening": routed["opening"], "spilled": routed["spilled"]}
+    ways["went past it"] = requests - routed.total()
+    shares = ", ".join(f"{_share(number, requests)} {way}" for way, number in ways.items() if number > 0)
+    return [line(("Router  ", "dim"), shares)]
 
 
 def _flag(usage: TenantUsage) -> Part:

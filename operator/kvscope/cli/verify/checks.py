@@ -5,7 +5,7 @@ import math
 import random
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 _OWN_PROMPTS = 4
 _LOGPROB_PROMPTS = 7
 _PEER_PROMPTS = 3
+_ROUTED_PROMPTS, _FEWEST_ROUTED_HITS = 32, 28
+"""A busy pod may evict a few. Two pods that are chosen at random pass once in 100,000 runs."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,24 @@ def _no_own_hit(caller: Credential, warmed: Warmed) -> CheckResult:
         f"{caller.name} never hit its own prompt; check its budget, and that --prompt-tokens spans blocks"
     )
     return CheckResult("own-scope", "fail", summary)
+
+
+def affinity(routers: Sequence[Session], callers: Callers) -> CheckResult:
+    """A prompt that went through one of the router's pods must hit at once through the next."""
+    hits = 0
+    for turn, prompt in enumerate(routers[0].prompts(_ROUTED_PROMPTS)):
+        caller = callers.separate[turn % len(callers.separate)]
+        first, again = (routers[(turn + step) % len(routers)].replica.ask(caller, prompt) for step in (0, 1))
+        if again.bypassed:
+            return replace(_no_own_hit(caller, Warmed(first, again)), check="affinity")
+        hits += bool(again.cached)
+    summary = (
+        f"{hits} of {_ROUTED_PROMPTS} prompts hit when first repeated, through {len(routers)} of its pods"
+    )
+    figures = {"prompts": _ROUTED_PROMPTS, "hits": hits, "routers": len(routers)}
+    if hits < _FEWEST_ROUTED_HITS:
+        return CheckResult("affinity", "fail", f"{summary}; try again if pods were coming or going", figures)
+    return CheckResult("affinity", "pass", summary, figures)
 
 
 def cross_scope(session: Session, callers: Callers) -> CheckResult:

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from kvscope.api import names
 from kvscope.cli.verify.errors import VerifyError
 from kvscope.cli.verify.replica import Endpoint
+from kvscope.plan.core.world import Child
 from kvscope_runtime.contract.pod import SERVING_PORT
 
 _KUBECTL_TIMEOUT = 120
@@ -40,9 +41,12 @@ class Deployment:
         self.ranks: int = engine.get("dataParallelSize", 1)
         self._endpoint = urlsplit(cache.get("status", {}).get("endpoint", ""))
         pods = self._get("pods", f"--selector={names.CACHE_NAMESPACE}={name}")["items"]
-        self.pods = [
-            ProbedPod(pod["metadata"]["name"], pod["status"]["podIP"]) for pod in pods if _serves(pod)
-        ]
+        self.pods = [_probed(pod) for pod in pods if _serves(pod)]
+        self.routers: list[ProbedPod] | None = None
+        """None without `routing.affinity`."""
+        if cache["spec"].get("routing", {}).get("affinity", "None") != "None":
+            routers = self._get("pods", f"--selector={names.ROUTER}={name}")["items"]
+            self.routers = [_probed(pod) for pod in routers if Child(pod).ready]
         if not self.pods or not self._endpoint.scheme:
             raise VerifyError(
                 f"{name} has no Ready pod; see why with: kubectl describe cachenamespace {name}"
@@ -99,12 +103,13 @@ class Deployment:
         return found
 
 
+def _probed(pod: dict[str, Any]) -> ProbedPod:
+    return ProbedPod(pod["metadata"]["name"], pod["status"]["podIP"])
+
+
 def _serves(pod: dict[str, Any]) -> bool:
     """Whether the Service sends requests to it."""
-    conditions = pod.get("status", {}).get("conditions", ())
-    ready = any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
-    metadata = pod["metadata"]
-    return ready and metadata["labels"].get(names.SERVING) == "true" and "deletionTimestamp" not in metadata
+    return Child(pod).ready and pod["metadata"]["labels"].get(names.SERVING) == "true"
 
 
 def _follow_forwarding(output: IO[str], port: Future[int]) -> None:

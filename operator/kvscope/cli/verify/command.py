@@ -3,6 +3,7 @@
 import json
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -84,12 +85,15 @@ def verify(
             read_credentials(peer_file or (), peer_env or (), option="--peer"),
         )
         targets: list[AbstractContextManager[Endpoint]]
+        routers = None
         if url:
             targets, declared = [nullcontext(target_at(url, server_name=tls_server_name))], "auto"
         elif name:
             flags = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
             found = Deployment(name, kubectl_flags=[f"--{flag}={to}" for flag, to in flags.items() if to])
-            targets = [found.reach(pod, direct=direct, server_name=tls_server_name) for pod in found.pods]
+            reach = partial(found.reach, direct=direct, server_name=tls_server_name)
+            targets = [reach(pod) for pod in found.pods]
+            routers = None if found.routers is None else [reach(pod) for pod in found.routers]
             declared, pools = found.dtype, pools or found.ranks
         else:
             raise VerifyError("name a CacheNamespace, or give --url")
@@ -107,6 +111,8 @@ def verify(
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task("Verifying", total=trials * len(targets))
             results = run.verify(targets, callers, settings, on_trial=lambda: progress.advance(task))
+            if routers is not None:
+                results.append(run.verify_router(routers, callers, settings))
     except VerifyError as error:
         if as_json:
             typer.echo(json.dumps({"verdict": "error", "error": str(error)}, indent=2))

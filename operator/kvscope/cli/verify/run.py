@@ -2,8 +2,9 @@
 
 import ssl
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -77,6 +78,22 @@ def verify(
             )
         results.append(Result(target.name, replica.model, findings))
     return results
+
+
+def verify_router(
+    pods: Sequence[AbstractContextManager[Endpoint]], callers: Callers, options: Options
+) -> Result:
+    """Each pod was held to the boundary by itself, whichever way a request comes. What is left is reuse."""
+    if not pods:
+        absent = CheckResult("affinity", "inconclusive", "none of its pods is Ready; see kvscope status")
+        return Result("router", options.model, (absent,))
+    connect = partial(Replica, model=options.model, tls=options.tls, timeout=options.timeout)
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(closing(connect(stack.enter_context(pod)))) for pod in pods]
+        sessions = [
+            Session(each, callers.separate[0], prompt_tokens=options.prompt_tokens) for each in replicas
+        ]
+        return Result("router", replicas[0].model, (checks.affinity(sessions, callers),))
 
 
 def verdict_of(results: Iterable[Result]) -> Verdict:

@@ -25,7 +25,7 @@ def summary(serving: Serving) -> Router | None:
 
 def router_not_ready(serving: Serving) -> Verdict | None:
     cache, fleet = serving.cache, serving.fleet
-    if not (cache.spec.routing.is_on and fleet.ready_pods):
+    if not cache.spec.routing.is_on:
         return None
     if cache.spec.replicas > switching.MOST_PODS:
         message = (
@@ -40,7 +40,7 @@ def router_not_ready(serving: Serving) -> Verdict | None:
     unready = [pod for pod in fleet.router_pods if not (pod.ready or pod.terminating)]
     if trouble := next(filter(None, map(health.pod_trouble, unready)), None):
         return stalled("RouterUnavailable", trouble.message + meanwhile)
-    if not meanwhile:
+    if not (meanwhile and fleet.ready_pods):
         return None
     needs = (
         f"DNS for {workload.headless_name(cache)}, and NetworkPolicies that let it reach port {SERVING_PORT}"

@@ -67,6 +67,7 @@ class Call:
     """The id that vLLM sees. It keys state by request ids, so a client's own never reaches it."""
     client_id: str | None = None
     evidence: str | None = None
+    routed: str | None = None
     headers: RequestHeaders | None = field(default=None, repr=False)
 
     policy: Policy | None = None

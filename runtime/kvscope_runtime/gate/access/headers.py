@@ -83,6 +83,11 @@ class RequestHeaders:
             raise Refusal(431, "headers_too_large", message)
         return evidence or None
 
+    def routed(self) -> str | None:
+        """How the router placed it. A caller that goes past the router can mislabel only its own requests."""
+        word = self.joined(b"x-kvscope-route")
+        return word if word in ("session", "opening", "spilled") else None
+
     def is_preflight(self) -> bool:
         return b"origin" in self._values and b"access-control-request-method" in self._values
 

@@ -107,7 +107,7 @@ class Gate:
         if (since := self._pod.life.draining_since) is not None and time.monotonic() > since + DRAIN_GRACE:
             raise Refusal(*SHUTTING_DOWN)
         route = routes.find(connection["method"], call.path)
-        call.evidence = headers.evidence()
+        call.evidence, call.routed = headers.evidence(), headers.routed()
         if call.path == routes.MODELS:
             await reply.answer(200, _model_list(admission, max_model_len=self._engine.max_model_len))
             return

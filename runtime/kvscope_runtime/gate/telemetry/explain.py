@@ -66,6 +66,7 @@ def record(call: Call, pod: PodState) -> dict[str, Any]:
         "refusal": call.refusal and call.refusal.code,
         "duration_seconds": round(time.time() - call.started, 4),
         "pod": pod.name,
+        "routed": call.routed,
         "rank": call.rank,
         "spilled": call.spilled or None,
         "pod_age_seconds": round(time.monotonic() - pod.born, 1),

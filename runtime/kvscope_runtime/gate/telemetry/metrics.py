@@ -33,6 +33,7 @@ _COUNTERS = {
     "evicted_requested_tokens": ((*_WHO, "cause"), "Tokens that were evicted and then asked for again."),
     "prefix_breaks": ((*_WHO, "part", "change"), "Requests whose reuse ended at a part that had changed."),
     "openings": ((*_WHO, "seen"), "Requests, by whether their caller had begun one in the same way before."),
+    "routed_requests": ((*_WHO, "by"), "Requests that came through the router, by how it placed them."),
     "prefill_seconds": (_WHO, "Seconds from a prompt's first step to its first token."),
     "prefill_saved_estimate_seconds": (
         _WHO,
@@ -82,6 +83,8 @@ class Metrics(Collector):
             return
         if outcome := explain.summary(call):
             self._count(who, outcome)
+            if call.routed:
+                self._counts["routed_requests"][*who, call.routed] += 1
             if call.opening_repeats is not None:
                 self._counts["openings"][*who, "before" if call.opening_repeats else "never"] += 1
             if (broke := call.broke) and broke.change != "new":

@@ -115,3 +115,16 @@ def test_groups_are_counted_and_a_roll_restarts_all_of_their_pods(diff):
     assert "2 → 2 groups of 2" in diff(grouped, text=True)
     found = diff(edited(chat={"engine": engine | {"dtype": "float16"}}), against=grouped)["chat"]
     assert (found["nodes"], found["roll"]["podsRestarted"]) == ([2, 2], 4)
+
+
+def test_it_says_what_becomes_of_the_router_and_its_conversations(diff):
+    def routed(**spec):
+        return edited(chat=merged({"routing": {"affinity": "Conversation"}, "replicas": 2}, spec))
+
+    found = diff(routed())["chat"]
+    assert found["other"] == ["the router is turned on: conversations are kept on one pod"]
+    assert (found["roll"], found["cold"]) == (None, [])
+    assert "router is turned off" in diff(FILES, against=routed(), text=True)
+    assert "about 33% of conversations move" in diff(routed(replicas=3), against=routed(), text=True)
+    assert "pods are replaced" in diff(routed(routing={"image": "haproxy:3.2"}), against=routed(), text=True)
+    assert "200 replicas at most" in diff(routed(replicas=201))["problems"][0]

@@ -42,6 +42,8 @@ def explain(*arguments, **fields):
         ({"pod_age_seconds": 40}, "Miss", "started 40s before"),
         ({"rank": 0}, "Miss", "only what was sent to rank 0 counts"),
         ({"rank": 1, "spilled": True}, "Miss", "not on its conversation's own"),
+        ({"routed": "opening"}, "Miss", "by the caller and its opening"),
+        ({"routed": "spilled"}, "Miss", "which this caller had overloaded"),
         ({"scope_kind": "Principal"}, "Miss", "the same key or subject"),
         ({"matched_tokens": 64, "public_tokens": 64}, "Partial hit", "after the public prefix"),
         (

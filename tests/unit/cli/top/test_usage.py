@@ -79,3 +79,12 @@ def test_with_ranks_occupancy_is_the_fullest_ranks_and_traffic_is_counted_once()
     usage = usage_of("c", SHARING, Scrape(pods={"one": of_rank("0", 10) | of_rank("1", 45)}), since=None)
     assert (usage.tenants[0].requests, usage.tenants[0].occupancy) == (4, Occupancy(1600, None, 1600, 0, 2))
     assert "1 pod with 2 ranks of 3,200 tokens" in draw(usage)[0].plain
+
+
+def test_it_says_how_the_router_placed_requests_and_how_many_went_past_it():
+    routed = parse("""
+kvscope_routed_requests_total{tenant="a",adapter="",by="opening"} 7
+kvscope_routed_requests_total{tenant="a",adapter="",by="spilled"} 1
+""")
+    usage = usage_of("c", SHARING, Scrape(pods={"one": pod(requests=10) | routed}), since=None)
+    assert draw(usage)[1].plain == "Router  70% by opening, 10% spilled, 20% went past it"

@@ -141,3 +141,17 @@ def test_the_interval_covers_the_truth_as_often_as_it_says(shift, truth):
         return found.low <= truth <= found.high
 
     assert 0.87 < sum(covers() for _ in range(1000)) / 1000 < 0.94
+
+
+@pytest.mark.parametrize(
+    ("server", "verdict"),
+    [
+        (Server(ranks=4), "pass"),
+        (Server(route=itertools.cycle((0, 1))), "fail"),
+        (Server(bypassed=True), "inconclusive"),
+    ],
+)
+def test_a_router_passes_only_if_a_repeated_prompt_finds_its_pod(server, verdict):
+    routers = [Session(server, A, prompt_tokens=64) for _ in range(2)]
+    finding = checks.affinity(routers, Callers((A, B)))
+    assert (finding.check, finding.verdict) == ("affinity", verdict)

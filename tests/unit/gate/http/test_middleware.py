@@ -199,3 +199,9 @@ async def test_series_are_bounded_and_no_count_is_lost(bench, monkeypatch):
     (family,) = (each for each in bench.metrics.collect() if each.name == "kvscope_requests")
     counts = {sample.labels["tenant"]: sample.value for sample in family.samples}
     assert counts == {"a": 2, "b": 1, "c": 1, metrics.OTHER: 3}
+
+
+@pytest.mark.parametrize(("said", "recorded"), [("spilled", "spilled"), ("a caller's own text", None)])
+async def test_the_routers_word_is_recorded_and_no_other(bench, said, recorded):
+    await bench.post(headers={"X-Kvscope-Route": said})
+    assert bench.records[0].get("routed") == recorded

@@ -44,16 +44,13 @@ def companions(cache: CacheNamespace) -> list[Manifest]:
 
 def deployment(cache: CacheNamespace, defaults: Defaults, *, rollout: str | None) -> Manifest:
     """Its annotation changes with the spec and with `rollout`, the serving pods' own, but with no upgrade."""
-    spec = cache.spec
-    tls, drain = spec.service.tls and spec.service.tls.declared(), spec.rollout.drain_timeout
-    asked = (spec.routing.declared(), tls, drain, _gateway_headers(cache), _pull_secrets(cache))
     return child_manifest(
         cache,
         "apps/v1",
         "Deployment",
         name_of(cache),
         labels=selector(cache),
-        annotations={names.ROLLOUT: short(digest_of([rollout, *asked]))},
+        annotations={names.ROLLOUT: short(digest_of([rollout, *asked(cache)]))},
         spec={
             "replicas": REPLICAS,
             "selector": {"matchLabels": selector(cache)},
@@ -62,6 +59,13 @@ def deployment(cache: CacheNamespace, defaults: Defaults, *, rollout: str | None
             "template": _template(cache, defaults),
         },
     )
+
+
+def asked(cache: CacheNamespace) -> tuple[object, ...]:
+    """All of the spec that reaches the router's pods."""
+    spec = cache.spec
+    tls, drain = spec.service.tls and spec.service.tls.declared(), spec.rollout.drain_timeout
+    return spec.routing.declared(), tls, drain, _gateway_headers(cache), _pull_secrets(cache)
 
 
 def variables(cache: CacheNamespace) -> dict[str, str | Manifest]:

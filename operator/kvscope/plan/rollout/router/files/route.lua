@@ -29,7 +29,10 @@ local function caller_of(txn)
   local key, behind = header(txn, "x-api-key"), ""
   bearer = bearer or key
   if key == "" then key = bearer end
-  for name in GATEWAY_HEADERS:gmatch("%S+") do behind = behind .. "\n" .. header(txn, name) end
+  for name in GATEWAY_HEADERS:gmatch("%S+") do
+    local value = header(txn, name)
+    if value ~= "" then behind = behind .. "\n" .. name .. ":" .. value end
+  end
   return holder_of(txn, bearer) .. "\n" .. holder_of(txn, key) .. behind, bearer .. "\n" .. key .. behind
 end
 
