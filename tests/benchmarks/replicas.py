@@ -6,9 +6,9 @@ Unmodified clients send the trace through real HAProxy, with no session name: a 
 Completions, a third Responses and a third Anthropic's Messages. Each stream stays open for 15 seconds of the
 trace's time. The pods only note what reaches them; each one's share then runs through kvscope's cache.
 
-vllm-router gets Chat Completions alone, since it drops credentials elsewhere. Its hash needs a session's name,
-and gets the key. The plain Service is a random choice for each request. It counts tokens and requests, so any
-machine gives much the same figures.
+vllm-router gets Chat Completions alone, since it drops credentials elsewhere. Its hash needs a session's name
+and gets the key. The plain Service is a random choice for each request. It counts tokens and requests, so
+any machine gives much the same figures. Through vllm-router, streams end at once.
 """
 
 import argparse
@@ -90,14 +90,16 @@ class Pods:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         await response.write(b": open\n\n")
-        await ended.wait()
+        if self._holds:
+            await ended.wait()
         return response
 
     def add(self):
         return self._network.pod(self._handle)
 
-    def replay(self, url, turns, *, apis):
+    def replay(self, url, turns, *, apis, holds=True):
         """Gives each request's pod."""
+        self._holds = holds
         clients, placement, streams = {}, [], deque()
 
         def end(until):
@@ -195,28 +197,29 @@ def balance(pods, url, turns, *, draws):
 def main(trace, *, blocks, draws):
     prompts = assign_tenants(read_trace(trace, block_size=BLOCK_SIZE), 16)
     turns, prompts = list(turns_of(prompts)), salted(prompts)
-    with tempfile.TemporaryDirectory() as name, Network(Path(name), block="127.255.0") as network:
+    with tempfile.TemporaryDirectory() as name, Network(Path(name)) as network:
         pods = Pods(network)
         url = network.router().url
-        placements = {"kvscope's router": pods.replay(url, turns, apis=[chat, responses, messages])}
-        placements["Plain Service"] = random.Random(0).choices(pods.addresses, k=len(turns))
+        wholes = {size: reused(prompts, [0] * len(prompts), blocks=size) for size in blocks}
+        tokens = sum(one.tokens for one in prompts)
+        print("| Blocks in all |", *(f"{size:,} |" for size in blocks), "Busiest pod |")
+        print("| One pod reuses |", *(f"{each * BLOCK_SIZE / tokens:.1%} |" for each in wholes.values()))
+
+        def report(way, placement):
+            ratios = (reused(prompts, placement, blocks=n, pools=PODS) / whole for n, whole in wholes.items())
+            print(f"| {way} |", *(f"{r:.3f} |" for r in ratios), f"{busiest(placement):.2f} |", flush=True)
+
+        report("kvscope's router", pods.replay(url, turns, apis=[chat, responses, messages]))
+        report("Plain Service", random.Random(0).choices(pods.addresses, k=len(turns)))
+        balance(pods, url, turns, draws=draws)
         for policy, api in (("consistent_hash", chat_by_key), ("cache_aware", chat)):
             with vllm_router(pods, policy, Path(name)) as other:
-                placements[f"vllm-router, {policy}"] = pods.replay(other, turns, apis=[api])
-
-        print("| Blocks in all | One pod |", *(f"{name} |" for name in placements))
-        for size in blocks:
-            whole = reused(prompts, [0] * len(prompts), blocks=size)
-            ratios = (reused(prompts, each, blocks=size, pools=PODS) / whole for each in placements.values())
-            share = whole * BLOCK_SIZE / sum(one.tokens for one in prompts)
-            print(f"| {size:,} | {share:.1%} |", *(f"{ratio:.3f} |" for ratio in ratios), flush=True)
-        print("| Busiest pod | |", *(f"{busiest(each):.2f} |" for each in placements.values()))
-        balance(pods, url, turns, draws=draws)
+                report(f"vllm-router, {policy}", pods.replay(other, turns, apis=[api], holds=False))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="in Mooncake's format, with blocks of 512 tokens")
-    parser.add_argument("--blocks", nargs="+", type=int, default=(4000, 8000, 16000, 32000))
+    parser.add_argument("--blocks", nargs="+", type=int, default=(8000, 16000, 32000))
     parser.add_argument("--draws", type=int, default=3, help="further sets of keys, for the balance")
     main(**vars(parser.parse_args()))

@@ -2,8 +2,8 @@
 
     python -m tests.benchmarks.router_delay [--requests N]
 
-The two take turns, each on a connection that stays open. The body is an agent's conversation, with source code in
-its tool results, and names no session, so the router reads all of it. The pod only reads it and answers.
+The two take turns, each on a connection that stays open. The body is an agent's conversation, with source
+code in its tool results, and names no session, so the router reads all of it. The pod only reads and answers.
 """
 
 import argparse

@@ -50,11 +50,11 @@ class Router:
 class Network(contextlib.ExitStack):
     """`listed` is what DNS says of the headless Service, and `direct` of the one past the router."""
 
-    def __init__(self, folder, *, block=None):
+    def __init__(self, folder):
         super().__init__()
         self.listed, self.direct = [], []
         self._folder = folder
-        block = block or f"127.{240 + secrets.randbelow(15)}.{secrets.randbelow(256)}"
+        block = f"127.{240 + secrets.randbelow(15)}.{secrets.randbelow(256)}"
         self.addresses = (f"{block}.{number}" for number in itertools.count(1))
         self._runners = {}
         self.loop = asyncio.new_event_loop()
