@@ -129,8 +129,12 @@ def _follow(
 
 
 def logprobs(session: Session, caller: Credential, *, dtype: str, tolerance: float) -> CheckResult:
-    """Judges the median over prompts: other traffic changes a batch, and so rounds a few differently."""
     runs = [session.warm(caller, prompt, logprobs=True) for prompt in session.prompts(_LOGPROB_PROMPTS)]
+    return compare_logprobs(runs, dtype=dtype, tolerance=tolerance)
+
+
+def compare_logprobs(runs: Sequence[Warmed], *, dtype: str, tolerance: float) -> CheckResult:
+    """Judges the median over prompts: other traffic changes a batch, and so rounds a few differently."""
     if not all(run.is_hit and not run.first.cached for run in runs):
         return CheckResult("logprobs", "inconclusive", "there were no hits to compare with misses")
     gaps = [max(_gap(run.first, pool.last) for pool in run.pools) for run in runs]

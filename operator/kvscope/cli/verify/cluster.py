@@ -19,15 +19,19 @@ from kvscope.api import names
 from kvscope.cli.verify.errors import VerifyError
 from kvscope.cli.verify.replica import Endpoint
 from kvscope.plan.core.world import Child
-from kvscope_runtime.contract.pod import SERVING_PORT
+from kvscope_runtime.contract.pod import ENV_DISK_TIER, ENV_MEMORY_TIER, SERVING_PORT
 
 _KUBECTL_TIMEOUT = 120
+_TIERS = {"memory": ENV_MEMORY_TIER, "disk": ENV_DISK_TIER}
+_CLOSED_BY = {"Device": ("memory", "disk"), "Memory": ("disk",)}
 
 
 @dataclass(frozen=True)
 class ProbedPod:
     name: str
     address: str
+    tiers: tuple[str, ...]
+    """Its own, which during a roll are not the spec's."""
 
 
 class Deployment:
@@ -47,6 +51,7 @@ class Deployment:
         if cache["spec"].get("routing", {}).get("affinity", "None") != "None":
             routers = self._get("pods", f"--selector={names.ROUTER}={name}")["items"]
             self.routers = [_probed(pod) for pod in routers if Child(pod).ready]
+        self.closed_tiers = self._closed_tiers(name) if any(pod.tiers for pod in self.pods) else frozenset()
         if not self.pods or not self._endpoint.scheme:
             raise VerifyError(
                 f"{name} has no Ready pod; see why with: kubectl describe cachenamespace {name}"
@@ -58,7 +63,7 @@ class Deployment:
 
         def target(host: str, port: int) -> Endpoint:
             url = f"{self._endpoint.scheme}://{host}:{port}"
-            return Endpoint(f"pod/{pod.name}", url, server_name or self._endpoint.hostname)
+            return Endpoint(f"pod/{pod.name}", url, server_name or self._endpoint.hostname, pod.tiers)
 
         address = ip_address(pod.address)
         if direct or address.is_loopback:  # Only a cluster on this machine has loopback pods.
@@ -89,6 +94,12 @@ class Deployment:
             process.kill()
             process.wait()
 
+    def _closed_tiers(self, name: str) -> frozenset[str]:
+        """Those that some policy closes. A key does not tell whose it is, so it may be any caller's."""
+        specs = (policy["spec"] for policy in self._get(f"sharingpolicies.{names.GROUP}")["items"])
+        own = (spec.get("retention", {}) for spec in specs if spec["cacheNamespaceRef"]["name"] == name)
+        return frozenset(tier for retention in own for tier in _CLOSED_BY.get(retention.get("maxTier"), ()))
+
     def _get(self, *arguments: str) -> dict[str, Any]:
         command = [*self._kubectl, "get", *arguments, "--output=json"]
         try:
@@ -104,7 +115,10 @@ class Deployment:
 
 
 def _probed(pod: dict[str, Any]) -> ProbedPod:
-    return ProbedPod(pod["metadata"]["name"], pod["status"]["podIP"])
+    engines = (container for container in pod["spec"]["containers"] if container["name"] == "engine")
+    variables = {variable["name"] for engine in engines for variable in engine.get("env", ())}
+    tiers = tuple(tier for tier, variable in _TIERS.items() if variable in variables)
+    return ProbedPod(pod["metadata"]["name"], pod["status"]["podIP"], tiers)
 
 
 def _serves(pod: dict[str, Any]) -> bool:

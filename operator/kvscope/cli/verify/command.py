@@ -20,6 +20,11 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Tier(StrEnum):
+    memory = "memory"
+    disk = "disk"
+
+
 def _caller(text: str, metavar: str) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Callers (repeat these)")
 
@@ -62,6 +67,10 @@ def verify(
         int | None,
         typer.Option(min=1, max=1024, help="The ranks, or routed pods, behind --url; the spec's by default."),
     ] = None,
+    tier: Annotated[
+        list[Tier] | None,
+        typer.Option(help="A tier to check behind --url; a pod's own are known. Repeatable."),
+    ] = None,
     timeout: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds for each request.")] = 120,
     as_json: Annotated[bool, typer.Option("--json", help="The same as -o json.")] = False,
 ) -> None:
@@ -87,14 +96,18 @@ def verify(
         targets: list[AbstractContextManager[Endpoint]]
         routers = None
         if url:
-            targets, declared = [nullcontext(target_at(url, server_name=tls_server_name))], "auto"
+            tiers = tuple(each.value for each in Tier if each in (tier or ()))
+            targets = [nullcontext(target_at(url, server_name=tls_server_name, tiers=tiers))]
+            declared, closed = "auto", frozenset(tiers)
+        elif tier:
+            raise VerifyError("--tier is for --url; a CacheNamespace's tiers are checked without it")
         elif name:
             flags = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
             found = Deployment(name, kubectl_flags=[f"--{flag}={to}" for flag, to in flags.items() if to])
             reach = partial(found.reach, direct=direct, server_name=tls_server_name)
             targets = [reach(pod) for pod in found.pods]
             routers = None if found.routers is None else [reach(pod) for pod in found.routers]
-            declared, pools = found.dtype, pools or found.ranks
+            declared, closed, pools = found.dtype, found.closed_tiers, pools or found.ranks
         else:
             raise VerifyError("name a CacheNamespace, or give --url")
         settings = run.Options(
@@ -104,6 +117,7 @@ def verify(
             prompt_tokens=prompt_tokens,
             trials=trials,
             pools=pools or 1,
+            closed_tiers=closed,
             timeout=timeout,
             tls=trusting(ca_file),
         )

@@ -15,6 +15,8 @@ from kvscope_runtime.fetch.errors import SourceError
 from kvscope_runtime.fetch.locations import parse_endpoint
 
 _TOP_LOGPROBS = 5
+_TIER = "kvscope-tier"
+_Headers = dict[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,15 @@ class Endpoint:
     url: str
     server_name: str | None = None
     """The name on its certificate, where `url` has another."""
+    tiers: tuple[str, ...] = ()
 
 
-def target_at(url: str, *, server_name: str | None) -> Endpoint:
+def target_at(url: str, *, server_name: str | None, tiers: tuple[str, ...]) -> Endpoint:
     try:
         url = parse_endpoint(url).removesuffix("/v1")  # As it is given to an OpenAI client.
     except SourceError as error:
         raise VerifyError(f"--url: {error.message}") from None
-    return Endpoint(url, url, server_name)
+    return Endpoint(url, url, server_name, tiers)
 
 
 def trusting(ca_file: Path | None) -> ssl.SSLContext:
@@ -78,6 +81,12 @@ class Replica:
         except (ValueError, LookupError, TypeError, AttributeError, StopIteration):
             raise VerifyError(f"{self.name} lists no models; check that it serves the OpenAI API") from None
 
+    def refuses_tier(self, caller: Credential, tier: str) -> bool:
+        body = {"model": self.model, "prompt": "Hello", "max_tokens": 1}
+        headers = {"Cache-Control": f"{_TIER}={tier}"}
+        response = self._request(caller, "POST", "/v1/completions", body, headers)
+        return response.status_code == 400 and _TIER in response.text
+
     def ask(
         self,
         caller: Credential,
@@ -86,14 +95,16 @@ class Replica:
         salt: str | None = None,
         logprobs: bool = False,
         session: str = "",
+        tier: str = "",
     ) -> Completion:
         body: dict[str, Any] = {"model": self.model, "prompt": prompt, "max_tokens": 1, "temperature": 0}
         if salt:
             body["cache_salt"] = salt
         if logprobs:  # By id, since different tokens can have the same text.
             body |= {"logprobs": _TOP_LOGPROBS, "return_tokens_as_token_ids": True}
+        headers = {"X-Session-ID": session, "Cache-Control": tier and f"{_TIER}={tier}"}
         started = time.perf_counter()
-        response = self._send(caller, "POST", "/v1/completions", body, session=session)
+        response = self._send(caller, "POST", "/v1/completions", body, headers)
         seconds = time.perf_counter() - started
         try:
             completion = response.json()
@@ -110,25 +121,27 @@ class Replica:
             raise VerifyError(f"{self.name} answered without usage or logprobs; is it vLLM?") from None
 
     def _send(
-        self, caller: Credential, method: str, path: str, body: object = None, *, session: str = ""
+        self, caller: Credential, method: str, path: str, body: object = None, headers: _Headers = None
     ) -> httpx2.Response:
-        headers = {"Authorization": f"Bearer {caller.secret}"} | (
-            {"X-Session-ID": session} if session else {}
-        )
+        response = self._request(caller, method, path, body, headers)
+        if not response.is_success:
+            why = _explanation(response, caller)
+            raise VerifyError(f"{self.name} answered {caller.name} with HTTP {response.status_code}{why}")
+        return response
+
+    def _request(
+        self, caller: Credential, method: str, path: str, body: object, headers: _Headers
+    ) -> httpx2.Response:
+        sent = {name: value for name, value in (headers or {}).items() if value}
+        sent["Authorization"] = f"Bearer {caller.secret}"
         try:
-            response = self._http.request(
-                method, path, json=body, headers=headers, extensions=self._extensions
-            )
+            return self._http.request(method, path, json=body, headers=sent, extensions=self._extensions)
         except httpx2.HTTPError as error:
             untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
             remedy = (
                 "give --ca-file or --tls-server-name" if untrusted else "check that it is up, and --timeout"
             )
             raise VerifyError(f"{self.name} cannot be reached ({type(error).__name__}); {remedy}") from None
-        if not response.is_success:
-            why = _explanation(response, caller)
-            raise VerifyError(f"{self.name} answered {caller.name} with HTTP {response.status_code}{why}")
-        return response
 
 
 def _explanation(response: httpx2.Response, caller: Credential) -> str:

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvscope.cli.output import line
-from kvscope.cli.verify import checks
+from kvscope.cli.verify import checks, tiers
 from kvscope.cli.verify.checks import CheckResult, Verdict
 from kvscope.cli.verify.credentials import Callers
 from kvscope.cli.verify.replica import Endpoint, Replica
@@ -35,6 +35,8 @@ class Options:
     prompt_tokens: int
     trials: int
     pools: int
+    closed_tiers: frozenset[str]
+    """Those that a caller's policy may keep it out of."""
     timeout: float
     tls: ssl.SSLContext
 
@@ -57,6 +59,7 @@ def verify(
     confidence = 1 - FALSE_ALARM_RATE / len(targets)
     dtype = options.dtype if options.dtype in TOLERANCES else "bfloat16"  # `auto` may be the coarsest.
     tolerance = TOLERANCES[dtype] if options.tolerance is None else options.tolerance
+    tier = partial(tiers.tier, callers=callers, dtype=dtype, tolerance=tolerance)
     results = []
     for reach in targets:
         with (
@@ -75,6 +78,7 @@ def verify(
                 checks.timing(
                     session, callers, trials=options.trials, confidence=confidence, on_trial=on_trial
                 ),
+                *(tier(session, name, may_be_closed=name in options.closed_tiers) for name in target.tiers),
             )
         results.append(Result(target.name, replica.model, findings))
     return results

@@ -127,7 +127,12 @@ class Gate:
         parsed = await lanes.aside(parse) if holding.is_heavy else parse()
         # Once more, or a slow upload would be a way to outlast a revocation.
         admission = self._admit(call, headers)
-        raw = self._binder.bind(call, admission, parsed, control=headers.cache_control())
+        control = headers.cache_control()
+        if control.from_tier and control.from_tier not in self._pod.report().tier_blocks:
+            # Or the device would serve the prompt, and a check of the tier would pass.
+            message = f"This pod has no {control.from_tier} tier. Remove kvscope-tier from Cache-Control."
+            raise Refusal(400, "header_invalid", message)
+        raw = self._binder.bind(call, admission, parsed, control=control)
         holding.take("prompts and choices", call.width)
         holding.is_heavy |= call.width > PLACES
         return raw

@@ -50,7 +50,8 @@ def leaky_engine():
 
 def pod(name, *, ready="True", serving="true"):
     status = {"podIP": "192.0.2.1", "conditions": [{"type": "Ready", "status": ready}]}
-    return {"metadata": {"name": name, "labels": {names.SERVING: serving}}, "status": status}
+    metadata = {"name": name, "labels": {names.SERVING: serving}}
+    return {"metadata": metadata, "spec": {"containers": [{"name": "engine"}]}, "status": status}
 
 
 def with_kubectl(folder, *, pods, forwarding=""):
@@ -84,6 +85,7 @@ def test_key_files_are_read_as_people_save_them_and_the_table_names_the_failure(
         (("chat", "--key-env=A", "--key-env=s3cret-b"), "--key-env number 2"),
         (("chat", "--key-env=A", "--key-file=s3cret-b"), "--key-file number 1"),
         (("chat", "--key-env=A", f"--key-file={os.devnull}"), "must hold one key"),
+        (("chat", *BOTH, "--tier=disk"), "--tier is for --url"),
         (BOTH, "name a CacheNamespace"),
         (("--url=http://user:s3cret@127.0.0.1", *BOTH), "no user"),
         (("chat", *BOTH), "kubectl is not on the PATH"),
@@ -123,6 +125,16 @@ def test_each_serving_pod_is_checked_over_tls_through_a_forwarded_port(tmp_path)
     calls = (tmp_path / "kubectl.log").read_text().splitlines()
     assert all(call.startswith("--namespace=shop --context=prod ") for call in calls)
     assert not [child for child in psutil.Process().children() if child.name() == "kubectl"]
+
+
+def test_a_server_that_ignores_the_header_does_not_pass_for_a_tier():
+    with web_server(leaky_engine()) as server:
+        result = verify("--url", server.url, *BOTH, "--trials=20", "--tier=disk", "--json")
+    (target,) = json.loads(result.stdout)["targets"]
+    assert (target["checks"]["disk-tier"]["verdict"], "memory-tier" in target["checks"]) == (
+        "inconclusive",
+        False,
+    )
 
 
 def test_a_cluster_that_cannot_be_checked_says_why(tmp_path):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvscope_runtime.contract.engine import Outcome
+from kvscope_runtime.contract.engine import CacheStats, Outcome, TierStats
 from kvscope_runtime.gate.access import fields, routes
 from kvscope_runtime.gate.access.call import CURRENT
 from kvscope_runtime.gate.http import body
@@ -26,6 +26,15 @@ async def test_without_a_key_every_route_is_401(bench):
         response = await bench.post(None, path)
         assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer"), path
     assert bench.seen == []
+
+
+async def test_a_caller_may_ask_only_for_a_tier_that_the_pod_has(bench):
+    bench.pod.cache.stats = CacheStats(1, 1, {}, 0, {}, 1.0, 0, {}, tiers={"memory": TierStats(1, {})})
+    for tier in ("disk", "none"):
+        refused = await bench.post(headers={"Cache-Control": f"kvscope-tier={tier}"})
+        assert (code(refused), "kvscope-tier" in refused.text) == ((400, "header_invalid"), True)
+    await bench.post(headers={"Cache-Control": "kvscope-tier=memory"})
+    assert [seen["stamp"].from_tier for seen in bench.seen] == ["memory"]
 
 
 async def test_only_allowed_routes_reach_the_engine(bench):
