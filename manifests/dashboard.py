@@ -38,7 +38,7 @@ def dashboard() -> Json:
             ]
         },
         "annotations": {"list": _annotations()},
-        "panels": list(lay_out([_headline(), *_reuse(), *_budgets(), *_router(), *_control()])),
+        "panels": list(lay_out([_headline(), *_reuse(), *_budgets(), *_tiers(), *_router(), *_control()])),
     }
 
 
@@ -236,6 +236,45 @@ def _budgets() -> list[list[Json]]:
                 "By the error's code.",
                 {"{{code}}": _rate("refusals", "code", where=_CACHE)},
                 unit="reqps",
+            ),
+        ],
+    ]
+
+
+def _tiers() -> list[list[Json]]:
+    pool = f"{_EACH}, pod, rank"
+    # Ranks and pods that share a disk all report the whole of it, so pools are never summed.
+    full = f"{_sum('tier_scope_blocks', f'{pool}, tier')} / {_sum('tier_blocks', f'{pool}, tier')}"
+    size = _sum("cache_block_size_tokens", pool)
+    held = f"kvscope_tier_scope_blocks{{{_CACHE}}} * on ({pool}) group_left {size}"
+    return [
+        [heading("Tiers")],
+        [
+            graph(
+                "Reused tokens by tier",
+                "Per second. Memory served what the device alone would have missed, and the disk what both "
+                "would have.",
+                {
+                    "device": f"{_rate('reused_tokens')} - {_rate('tier_reused_tokens')}",
+                    "{{tier}}": _rate("tier_reused_tokens", "tier"),
+                },
+                stacking="normal",
+            ),
+            graph(
+                "Tiers in use",
+                "The share that is held, in the fullest pool. One that never fills could be smaller.",
+                {_NAME + " {{tier}}": f"max by ({_EACH}, tier) ({full})"},
+                unit="percentunit",
+            ),
+            graph(
+                "Tokens held in tiers",
+                "The ten largest holders, each in its fullest pool.",
+                {"{{scope}}: {{tier}}": f"topk(10, max by ({_EACH}, scope, tier) ({held}))"},
+            ),
+            graph(
+                "Disk failures",
+                "Per second; each is a miss. Some missing files are normal where pods share a claim.",
+                {"{{cause}}": _rate("disk_failures", "cause", where=_CACHE)},
             ),
         ],
     ]

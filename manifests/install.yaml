@@ -3361,6 +3361,12 @@ spec:
                     type: integer
                     description: Tokens that it holds of prompts as long as the context, if some layers keep a window
                       or a state.
+                  memoryTokens:
+                    type: integer
+                    description: Tokens that its memory tier holds.
+                  diskTokens:
+                    type: integer
+                    description: Tokens that the disk tier holds, for all the ranks and pods that share it.
                 required:
                 - blocks
                 - blockSize

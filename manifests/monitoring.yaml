@@ -142,6 +142,15 @@ spec:
         summary: '{{ $labels.scope }} lost guaranteed blocks in {{ $labels.namespace }}/{{ $labels.cache_namespace
           }}'
         runbook: docs/guides/runbook.md#kvscopeguaranteebreached
+    - alert: KvscopeDiskTierFailing
+      expr: |
+        sum by (namespace, cache_namespace, pod, cause) (increase(kvscope_disk_failures_total{cause!="missing"}[10m])) > 0
+      for: 15m
+      labels:
+        severity: warning
+      annotations:
+        summary: 'The disk tier of {{ $labels.namespace }}/{{ $labels.pod }} keeps failing: {{ $labels.cause }}'
+        runbook: docs/guides/runbook.md#kvscopedisktierfailing
   - name: kvscope-hit-rate
     rules:
     - record: cache_namespace:kvscope_reused_tokens:rate15m

@@ -12,7 +12,7 @@ import yaml
 from kvscope.sandbox.sandbox import Sandbox
 from manifests.generate import CHART, ROOT
 from tests.e2e.site import CACHE, new_prompt
-from tests.support.monitoring import DASHBOARD, ROUTER_PANELS, interpolate, prometheus
+from tests.support.monitoring import DASHBOARD, ROUTER_PANELS, TIER_PANELS, interpolate, prometheus
 from tests.support.waiting import eventually
 
 
@@ -45,7 +45,7 @@ def test_every_panel_has_data(site, query, tenant):
         (panel["title"], target["legendFormat"]): interpolate(target["expr"], **chosen)
         for panel in DASHBOARD["panels"]
         for target in panel.get("targets", [])
-        if panel["title"] not in ("Groups", *ROUTER_PANELS)  # test_groups.py and test_router.py have them.
+        if panel["title"] not in ("Groups", *ROUTER_PANELS, *TIER_PANELS)  # Their own files have these.
     }
     prompts = [new_prompt() for _ in range(4)]
 
@@ -75,7 +75,8 @@ def test_variables_annotations_and_alerts_name_series_that_exist(site, query, te
     texts = [rule["expr"] for group in groups for rule in group["rules"]]
     texts += [each["expr"] for each in DASHBOARD["annotations"]["list"]]
     texts += [each["query"] for each in DASHBOARD["templating"]["list"]]
-    for name in set(re.findall(r"(?<!:)\bkvscope_\w+", " ".join(texts))):
+    # This pod has no disk tier; test_tiers.py finds that series.
+    for name in set(re.findall(r"(?<!:)\bkvscope_\w+", " ".join(texts))) - {"kvscope_disk_failures_total"}:
         eventually(lambda name=name: query(f'{name}{{namespace="{site.kubectl.namespace}"}}'), timeout=30)
     assert query(f'ALERTS{{namespace="{site.kubectl.namespace}", alertstate="firing"}}') == []
 

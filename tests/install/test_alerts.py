@@ -48,6 +48,10 @@ def traffic(before, after, *, reason="evicted", tokens=60_000, pod="1x300"):
     }
 
 
+def disk(cause, values):
+    return {f'kvscope_disk_failures_total{{{POD}, cause="{cause}"}}': values}
+
+
 ROLL = {f'kvscope_engine_info{{{CHAT}, pod="chat-2"}}': "_x199 1x100"}
 RESTART = {f"kvscope_prefill_seconds_total{{{POD}}}": "0+1x199 0+1x100"}
 BREACHED = f'kvscope_guarantee_breached_blocks_total{{{POD}, scope="tenant/a"}}'
@@ -74,6 +78,9 @@ CASES = [
     ("a slow roll", condition("CacheNamespace", "Reconciling", "Progressing", "1x20"), 15, None),
     ("a breach", {BREACHED: "0x9 8x30"}, 15, "KvscopeGuaranteeBreached"),
     ("an old breach", {BREACHED: "0x9 8x30"}, 35, None),
+    ("a full disk", disk("unwritable", "0+5x30"), 20, "KvscopeDiskTierFailing"),
+    ("one torn file", disk("invalid", "0x4 1x30"), 20, None),
+    ("pods evict each other's files", disk("missing", "0+5x30"), 20, None),
     ("steady reuse", traffic(70, 70), 235, None),
     ("reuse falls", traffic(80, 40), 235, "KvscopeHitRateFell"),
     ("reuse rises", traffic(40, 80), 235, "KvscopeHitRateRose"),

@@ -13,6 +13,7 @@ from manifests.generate import CHART, ROOT
 
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
 ROUTER_PANELS = ("Routed requests", "Router's answers", "Pods that the router reaches")
+TIER_PANELS = ("Reused tokens by tier", "Tiers in use", "Tokens held in tiers", "Disk failures")
 _META = "__meta_kubernetes_"
 
 

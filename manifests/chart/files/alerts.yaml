@@ -63,6 +63,16 @@ groups:
           summary: "{{ $labels.scope }} lost guaranteed blocks in {{ $labels.namespace }}/{{ $labels.cache_namespace }}"
           runbook: docs/guides/runbook.md#kvscopeguaranteebreached
 
+      - alert: KvscopeDiskTierFailing
+        # A file is `missing` when another pod has just evicted it. One torn file is no failing disk either.
+        expr: |
+          sum by (namespace, cache_namespace, pod, cause) (increase(kvscope_disk_failures_total{cause!="missing"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk tier of {{ $labels.namespace }}/{{ $labels.pod }} keeps failing: {{ $labels.cause }}"
+          runbook: docs/guides/runbook.md#kvscopedisktierfailing
+
   # The last 15 minutes against the two hours before them.
   - name: kvscope-hit-rate
     rules:

@@ -27,6 +27,10 @@ class Capacity(ApiModel):
     """Tokens that the pool holds, whatever the prompts' lengths. Budgets are parts of this."""
     most_tokens: int | None = None
     """Tokens that it holds of prompts as long as the context, if some layers keep a window or a state."""
+    memory_tokens: int | None = None
+    """Tokens that its memory tier holds."""
+    disk_tokens: int | None = None
+    """Tokens that the disk tier holds, for all the ranks and pods that share it."""
 
 
 class Router(ApiModel):

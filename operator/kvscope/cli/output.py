@@ -95,6 +95,16 @@ def section(title: Part, texts: Sequence[str]) -> list[Part]:
     return [title, *(row for text in texts for row in wrapper.wrap(printable(text)))] if texts else []
 
 
+def terms(fields: dict[str, Any]) -> list[str]:
+    """Each field with its value, such as `offload.limit 25%`."""
+    found = []
+    for name, value in fields.items():
+        found += (
+            [f"{name}.{term}" for term in terms(value)] if isinstance(value, dict) else [f"{name} {value}"]
+        )
+    return found
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -119,11 +119,14 @@ def _cache(name: str, before: Prediction, after: Prediction, unknown: list[Unkno
     result.cold = scopes.gone_cold(old, new, after.final.world)
     if (roll := result.roll) and roll.pods_restarted and staying:
         cause = "the new version starts empty" if roll.new_version else "restarted pods start empty"
-        # A scope is retired at once, so it is worth its own line only while the roll is held.
-        held = roll.needs_approval
-        result.cold = (
-            [*result.cold, Cold(staying, f"{cause}, once approved")] if held else [Cold(staying, cause)]
-        )
+        warm = set() if roll.new_version else scopes.kept_on_disk(old, new)
+        # A scope is retired at once, so it is worth its own line only if the roll is held or spares some.
+        if not (roll.needs_approval or warm):
+            result.cold = []
+        if emptied := [tenant for tenant in staying if tenant not in warm]:
+            result.cold.append(Cold(emptied, f"{cause}, once approved" if roll.needs_approval else cause))
+        if warm:
+            result.other.append("restarted pods find again what is on the disk tier's claim")
     result.other += scopes.budget_changes(old, new)
     result.other += _routing(old.cache, new.cache)
     if (old_bundle := _bundle(old)) and (new_bundle := _bundle(new)):

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from kvscope.api import names
 from kvscope.cli.diff.report import Cold, NewSharing
+from kvscope.cli.output import terms
 from kvscope.plan.access.scopes import draw_scopes
 from kvscope.plan.access.sharing import Circle
 from kvscope.plan.core.verdicts import listing
@@ -60,8 +60,8 @@ def budget_changes(old: Serving, new: Serving) -> Iterator[str]:
         for part in ("budget", "retention"):
             if getattr(before, part) != getattr(after, part):
                 by_change[part, getattr(before, part), getattr(after, part)].append(tenant)
-    for (part, *terms), tenants in by_change.items():
-        first, second = (" and ".join(_terms(each.dump() if each else {})) or "none" for each in terms)
+    for (part, *both), tenants in by_change.items():
+        first, second = (" and ".join(terms(each.dump() if each else {})) or "none" for each in both)
         yield f"the {part} of {listing(tenants)} goes from {first} to {second}"
 
 
@@ -83,14 +83,6 @@ def _staying(old: Serving, new: Serving) -> Iterator[tuple[str, str, str]]:
     for tenant, scope in new.sharing.scope_of.items():
         if tenant in old.sharing.scope_of:
             yield tenant, old.sharing.scope_of[tenant], scope
-
-
-def _terms(fields: dict[str, Any]) -> Iterator[str]:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            yield from (f"{name}.{term}" for term in _terms(value))
-        else:
-            yield f"{name} {value}"
 
 
 def _cause(old: Circle, new: Circle) -> str:

@@ -54,6 +54,7 @@ class PolicyView:
     state: State
     scope: str
     budget: dict[str, Any]
+    retention: dict[str, Any]
     rotate_every: str | None
     scopes: list["ScopeView"]
 
@@ -63,6 +64,14 @@ class ScopeView:
     name: str
     kind: str
     tenants: list[str]
+
+
+@dataclass(frozen=True)
+class TierView:
+    name: str
+    tokens: int | None
+    """None until Ready pods report the tier."""
+    claim_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,7 @@ class CacheView:
     ranks: int
     capacity_tokens: int | None
     """Of each rank."""
+    tiers: list[TierView]
     endpoint: str | None
     model: SourceView
     draft: SourceView | None
@@ -162,6 +172,7 @@ def _cache(cache: CacheNamespace, world: World) -> CacheView:
         nodes=engine.nodes,
         ranks=engine.data_parallel_size,
         capacity_tokens=status.capacity.tokens if status.capacity else None,
+        tiers=list(_tiers(cache)),
         endpoint=status.endpoint,
         model=_model(model, world),
         draft=_model(draft, world) if (draft := cache.spec.engine.draft_name) else None,
@@ -190,6 +201,14 @@ def _router(cache: CacheNamespace, fleet: Fleet) -> RouterView | None:
     return RouterView(in_service, [_pod(ServingPod(pod, None), fleet) for pod in fleet.router_pods])
 
 
+def _tiers(cache: CacheNamespace) -> Iterator[TierView]:
+    offload, capacity = cache.spec.cache.offload, cache.status.capacity
+    if offload.memory_bytes:
+        yield TierView("memory", capacity.memory_tokens if capacity else None)
+    if offload.disk:
+        yield TierView("disk", capacity.disk_tokens if capacity else None, offload.claim_name)
+
+
 def _model(name: str, world: World) -> SourceView:
     model = world.models.get(name)
     if model is None:
@@ -207,6 +226,7 @@ def _policies(cache: CacheNamespace, world: World) -> Iterable[PolicyView]:
             state=verdict_on(policy).state,
             scope=policy.spec.scope,
             budget=policy.spec.budget.dump() if policy.spec.budget else {},
+            retention=policy.spec.retention.declared(),
             rotate_every=policy.spec.rotate_every,
             scopes=[
                 ScopeView(scope, circle.kind, [tenant.name for tenant in circle.members])

@@ -5,8 +5,8 @@ from collections import defaultdict
 from rich.text import Text
 
 from kvscope.cli.cluster.standing import Standing, State
-from kvscope.cli.output import Branch, Part, abridged, age, count, line, paragraphs
-from kvscope.cli.status.report import CacheView, PodView, PolicyView, Report, SourceView
+from kvscope.cli.output import Branch, Part, abridged, age, count, line, paragraphs, terms
+from kvscope.cli.status.report import CacheView, PodView, PolicyView, Report, SourceView, TierView
 from kvscope.plan.core.verdicts import listing
 
 MARKS: dict[State, tuple[str, str]] = {
@@ -75,7 +75,18 @@ def _tree(cache: CacheView, *, namespaces: bool) -> Branch:
         model.children.insert(0, Branch(line(_source(cache.draft), ("  drafts for it", "dim"))))
     policies = [_policy(policy) for policy in cache.policies]
     nobody = Branch(line(MARKS["warning"], "No SharingPolicy names it, so every caller is refused"))
-    return Branch(label, [model, *(policies or [nobody]), *_pin(cache), *_router(cache), *_versions(cache)])
+    tiers = [_tier(tier, each) for tier in cache.tiers]
+    return Branch(
+        label, [model, *tiers, *(policies or [nobody]), *_pin(cache), *_router(cache), *_versions(cache)]
+    )
+
+
+def _tier(tier: TierView, each: str) -> Branch:
+    if tier.tokens is None:
+        return Branch(_row("waiting", "Tier", tier.name, "is not on every Ready pod"))
+    where = each if tier.name == "memory" else "on each pod's scratch volume"
+    where = f"on the claim {tier.claim_name}" if tier.claim_name else where
+    return Branch(_row("ready", "Tier", tier.name, f"{tier.tokens:,} tokens {where}"))
 
 
 def _pin(cache: CacheView) -> list[Branch]:
@@ -103,13 +114,13 @@ def _source(source: SourceView) -> Text:
 
 
 def _policy(policy: PolicyView) -> Branch:
-    terms = [f"{name} {amount}" for name, amount in policy.budget.items()]
-    terms += [f"rotates every {policy.rotate_every}"] if policy.rotate_every else []
+    stated = terms(policy.budget | policy.retention)
+    stated += [f"rotates every {policy.rotate_every}"] if policy.rotate_every else []
     by_kind: dict[str, list[str]] = defaultdict(list)
     for scope in policy.scopes:
         by_kind[scope.kind] += scope.tenants
     scopes = [line((f"{SHARING[kind]}: ", "dim"), listing(who, most=_NAMES)) for kind, who in by_kind.items()]
-    label = _row(policy.state, "SharingPolicy", policy.name, f"scope {policy.scope}", ", ".join(terms))
+    label = _row(policy.state, "SharingPolicy", policy.name, f"scope {policy.scope}", ", ".join(stated))
     return Branch(label, [Branch(text) for text in scopes or [line(("governs no tenant", "dim"))]])
 
 

@@ -40,6 +40,15 @@ def parse(text: str) -> dict[Series, float]:
     }
 
 
+def value_in(pod: dict[Series, float], name: str, **labels: str) -> int:
+    return int(pod.get((name, tuple(sorted(labels.items()))), 0))
+
+
+def tokens_in(pod: dict[Series, float], name: str, **labels: str) -> int:
+    """Of a series that counts blocks."""
+    return value_in(pod, name, **labels) * value_in(pod, "cache_block_size_tokens")
+
+
 async def scrape(cluster: Cluster, pods: list[Child], *, direct: bool) -> Scrape:
     result = Scrape()
 

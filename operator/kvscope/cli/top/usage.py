@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 
 from kvscope.api.sharing_policy import is_share, magnitude
 from kvscope.cli.output import Part, count, line, span, table
-from kvscope.cli.top.scraping import Scrape, Series
+from kvscope.cli.top import tiers
+from kvscope.cli.top.scraping import Scrape, Series, tokens_in, value_in
+from kvscope.cli.top.tiers import TierUse
 from kvscope.plan.access.sharing import Sharing
 
 _BAR = 10
+_FROM_TIERS = "tier_reused_tokens_total"
 _QUEUED = "queued_seconds_total"
-_KINDS = ("reason", "source", "cause", "seen", "part", "change", "by")
+_KINDS = ("reason", "source", "cause", "seen", "part", "change", "by", "tier")
 _FEWEST_OPENINGS, _MOST_REPEATS = 20, 0.05
 MOST_FLAGS = 3
 """Under a table that must fit the screen."""
@@ -50,6 +53,7 @@ class TenantUsage:
     opening_never_repeats: bool
     routed_requests: dict[str, int]
     """Those that came through the router, by `session`, by `opening` or `spilled`."""
+    tiers: dict[str, TierUse]
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Usage:
     public_tokens: int
     tenants: list[TenantUsage]
     unread_pods: dict[str, str]
+    tiers: dict[str, TierUse]
     ranks: int = 1
     """In each pod or group. Each has a pool."""
     nodes: int = 1
@@ -72,8 +77,10 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
     traffic, pods = _traffic(now, since), len(now.pods)
     ranks = {name: _by_rank(pod) for name, pod in now.pods.items()}
     now = replace(now, pods={name + rank: pool for name in ranks for rank, pool in ranks[name].items()})
-    pool = min((_tokens(pod, "cache_blocks") for pod in now.pods.values()), default=0)
+    pool = min((tokens_in(pod, "cache_blocks") for pod in now.pods.values()), default=0)
     scopes = {scope: _occupancy(scope, sharing, now, pool=pool) for scope in sharing.circles}
+    pools = list(now.pods.values())
+    in_tiers = tiers.of_tiers(pools, sum((counts[_FROM_TIERS] for counts in traffic.values()), Counter()))
     tenants = []
     for tenant in sharing.scope_of.keys() | traffic.keys():
         counts, scope = traffic[tenant], sharing.scope_of.get(tenant)
@@ -95,14 +102,14 @@ def usage_of(name: str, sharing: Sharing, now: Scrape, *, since: Scrape | None) 
             prefix_breaks=dict(+counts["prefix_breaks_total"]),
             opening_never_repeats=never_repeats,
             routed_requests=dict(+counts["routed_requests_total"]),
+            tiers=tiers.of_tenant(pools, in_tiers, scope or "", counts[_FROM_TIERS]),
         )
         tenants.append(usage)
     tenants.sort(key=lambda t: (-t.prompt_tokens, -(t.occupancy.held if t.occupancy else 0), t.tenant))
-    public = max((_tokens(pod, "public_blocks") for pod in now.pods.values()), default=0)
+    public = max((tokens_in(pod, "public_blocks") for pod in now.pods.values()), default=0)
     window = round(now.time - since.time, 1) if since else None
-    return Usage(
-        name, pods, window, pool, public, tenants, now.unread, max(map(len, ranks.values()), default=1)
-    )
+    most_ranks = max(map(len, ranks.values()), default=1)
+    return Usage(name, pods, window, pool, public, tenants, now.unread, in_tiers, most_ranks)
 
 
 def _by_rank(pod: dict[Series, float]) -> dict[str, dict[Series, float]]:
@@ -133,17 +140,9 @@ def _traffic(now: Scrape, since: Scrape | None) -> dict[str, dict[str, Counter[s
     return traffic
 
 
-def _value(pod: dict[Series, float], name: str, **labels: str) -> int:
-    return int(pod.get((name, tuple(sorted(labels.items()))), 0))
-
-
-def _tokens(pod: dict[Series, float], name: str, **labels: str) -> int:
-    return _value(pod, name, **labels) * _value(pod, "cache_block_size_tokens")
-
-
 def _occupancy(scope: str, sharing: Sharing, now: Scrape, *, pool: int) -> Occupancy:
     def held(pod: dict[Series, float]) -> int:
-        return sum(_tokens(pod, "scope_blocks", scope=scope, state=state) for state in ("running", "idle"))
+        return sum(tokens_in(pod, "scope_blocks", scope=scope, state=state) for state in ("running", "idle"))
 
     fullest = max(now.pods.values(), key=held, default={})
     budget = sharing.circles[scope].policy.spec.budget
@@ -151,15 +150,15 @@ def _occupancy(scope: str, sharing: Sharing, now: Scrape, *, pool: int) -> Occup
     def bound(name: str) -> int | None:
         """What the pod enforces. It reports no budget for a scope that holds nothing."""
         declared = getattr(budget, name, None)
-        if enforced := _tokens(fullest, "scope_budget_blocks", scope=scope, bound=name):
+        if enforced := tokens_in(fullest, "scope_budget_blocks", scope=scope, bound=name):
             return enforced
         if declared is None:
             return None
         tokens = int(pool * magnitude(declared) / 100 if is_share(declared) else declared)
-        return tokens - tokens % (_value(fullest, "cache_block_size_tokens") or 1)
+        return tokens - tokens % (value_in(fullest, "cache_block_size_tokens") or 1)
 
     waiting, queued = (
-        sum(_value(pod, f"scope_{how}_requests", scope=scope) for pod in now.pods.values())
+        sum(value_in(pod, f"scope_{how}_requests", scope=scope) for pod in now.pods.values())
         for how in ("waiting", "queued")
     )
     return Occupancy(held(fullest), bound("guaranteed"), bound("limit"), waiting, queued)
@@ -178,7 +177,9 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
     traffic = "no requests" if reuse == "-" else f"{reuse} reused"
     header: tuple[str, ...] = ("TENANT", "SCOPE", "REQUESTS", "REUSED", "MOSTLY MISSED", "QUEUED")
     header += ("HELD", "GUARANTEED", "LIMIT", "FULL")
-    rows = [_row(tenant, usage.pool_tokens) for tenant in usage.tenants[:most]]
+    # With tiers, a tenant has a row in two tables.
+    shown = usage.tenants[: max((most - 3) // 2, 1) if most and usage.tiers else most]
+    rows = [_row(tenant, usage.pool_tokens) for tenant in shown]
     pools = count(usage.pods, "pod" if usage.nodes == 1 else "group")
     pools += f" with {usage.ranks} ranks" if usage.ranks > 1 else ""
     rest = len(usage.tenants) - len(rows)
@@ -188,6 +189,7 @@ def draw(usage: Usage, *, most: int | None = None) -> list[Part]:
         *_routing(usage),
         *table(header, rows, right=("REQUESTS", "REUSED", "HELD", "GUARANTEED", "LIMIT")),
         *([(f"and {count(rest, 'quieter tenant')}; --once lists all", "dim")] if rest else []),
+        *tiers.draw(usage.tiers, {tenant.tenant: tenant.tiers for tenant in shown}),
         *[_flag(each) for each in usage.tenants if each.opening_never_repeats][: most and MOST_FLAGS],
     ]
 

@@ -119,11 +119,15 @@ def _capacity(serving: Serving) -> Capacity | None:
             block_size=r.block_size,
             tokens=r.blocks * r.block_size,
             most_tokens=r.most_tokens,
+            memory_tokens=r.tier_blocks.get("memory", 0) * r.block_size or None,
+            disk_tokens=r.tier_blocks.get("disk", 0) * r.block_size or None,
         )
         for r in reports
         if r.blocks and r.block_size
     ]
-    return min(sizes, key=lambda size: size.tokens, default=None)
+    return min(
+        sizes, key=lambda size: (size.tokens, size.memory_tokens or 0, size.disk_tokens or 0), default=None
+    )
 
 
 def _cautions(serving: Serving, world: World, directory: Directory) -> Iterator[Caution]:

@@ -88,3 +88,25 @@ kvscope_routed_requests_total{tenant="a",adapter="",by="spilled"} 1
 """)
     usage = usage_of("c", SHARING, Scrape(pods={"one": pod(requests=10) | routed}), since=None)
     assert draw(usage)[1].plain == "Router  70% by opening, 10% spilled, 20% went past it"
+
+
+def test_what_tiers_served_adds_up_and_a_shared_disk_is_counted_once():
+    def tiered(memory):
+        return pod(requests=1) | parse(f"""
+kvscope_tier_blocks{{tier="memory"}} 200
+kvscope_tier_blocks{{tier="disk"}} 1000
+kvscope_tier_scope_blocks{{tier="memory",scope="tenant/a"}} {memory}
+kvscope_tier_scope_blocks{{tier="disk",scope="tenant/a"}} 100
+kvscope_tier_scope_blocks{{tier="disk",scope="tenant/gone"}} 10
+kvscope_tier_scope_budget_blocks{{tier="memory",scope="tenant/a",bound="limit"}} 50
+kvscope_tier_reused_tokens_total{{tenant="a",adapter="",tier="memory"}} 32
+kvscope_tier_reused_tokens_total{{tenant="a",adapter="",tier="disk"}} 5
+""")
+
+    usage = usage_of("c", SHARING, Scrape(pods={"one": tiered(10), "two": tiered(20)}), since=None)
+    assert usage.tenants[0].reused_tokens == 150
+    assert [" ".join(row.plain.split()) for row in draw(usage)[-3:]] == [
+        "TIERS FROM MEMORY IN MEMORY FROM DISK ON DISK",
+        "all tenants 64 640 of 6,400 10 3,520 of 32,000",
+        "a 64 640 of 1,600 10 3,200",
+    ]

@@ -169,6 +169,13 @@ def test_a_claim_that_cannot_be_used_is_not_taken_for_a_lack_of_nodes(sim, words
     assert "maxSurge" not in found["message"]
 
 
+def test_status_has_each_tiers_capacity_in_tokens(sim):
+    sim.reports = {"blocks": 100, "block_size": 16, "tier_blocks": {"memory": 1000, "disk": 5000}}
+    serve(sim, SCRATCH)
+    capacity = status(sim)["capacity"]
+    assert (capacity["tokens"], capacity["memoryTokens"], capacity["diskTokens"]) == (1600, 16_000, 80_000)
+
+
 def test_expiry_is_enforced_only_by_pods_that_have_it(sim):
     sim.reports = {"features": set(features.ALL) - {features.EXPIRY}}
     sim.serve("a").apply(policy("everyone", cache="chat", tenantSelector={}, retention={"maxIdle": "1h"}))
@@ -242,6 +249,15 @@ def diff(tmp_path):
         return found | chat | {"cold": [name for entry in chat["cold"] for name in entry["tenants"]]}
 
     return run
+
+
+def test_diff_knows_who_stays_warm_on_a_claim(diff):
+    grown = diff(files(SHARED), files(SHARED | {"memory": "8Gi"}))
+    assert (grown["roll"]["newVersion"], grown["roll"]["cause"]) == (False, "cache.offload changed")
+    assert grown["cold"] == ["b"]
+    assert diff(files(SCRATCH), files(SCRATCH | {"memory": "8Gi"}))["cold"] == ["a", "b"]
+    assert diff(files(SCRATCH), files(SHARED))["cold"] == ["a", "b"]
+    assert diff(files(SHARED), files(SHARED, engine={"dtype": "half"}))["cold"] == ["a", "b"]
 
 
 def test_diff_shows_terms_for_tiers_and_a_budget_that_would_do_nothing(diff):
