@@ -15,6 +15,7 @@ import yaml
 from kvscope.sandbox import observing
 from kvscope.sandbox.demo.content import MODEL, download_model
 from kvscope.sandbox.hub import Hub
+from kvscope.sandbox.resources import policy
 from tests.support import litellm
 from tests.support.cli import Plugin, kvscope
 from tests.support.monitoring import prometheus
@@ -219,11 +220,12 @@ def test_on_every_route_the_team_and_no_store_get_through(moved, proxy, route):
         assert answers[1].headers["llm_provider-cache-status"].endswith("detail=cold")
 
 
-def test_a_team_past_its_budget_takes_the_model_from_no_other(moved, proxy):
-    moved.kubectl.patch(
-        "sharingpolicy/litellm-teams", {"spec": {"budget": {"maxConcurrent": 1, "maxQueued": 0}}}
-    )
-    moved.kubectl.wait_ready("sharingpolicy/litellm-teams")
+def test_a_team_moves_to_its_own_budget_warm_and_past_it_takes_the_model_from_no_other(moved, proxy):
+    chat(proxy, "search", messages := new_messages())
+    budget = {"maxConcurrent": 1, "maxQueued": 0}
+    moved.kubectl.apply(policy("own", cache="chat", tenants=["search"], priority=1, budget=budget))
+    moved.kubectl.wait_ready("sharingpolicy/own")
+    assert cached(chat(proxy, "search", messages)) > 0
 
     def status(_):
         try:

@@ -40,6 +40,7 @@ _SYNTAX = {part: names.split() for part, names in _TABLE["syntax"].items()}
 SHORT: dict[str, str] = dict(pair.split("=") for pair in _SYNTAX["short"])
 NEVER_OFF: list[str] = _SYNTAX["never-off"]
 FIELDS: dict[str, str] = _TABLE["import"]["fields"]
+GONE_KEYS: list[str] = _TABLE["import"]["gone-keys"].split()
 RENAMED: dict[str, str] = _TABLE["import"]["renamed"]
 NOT_IMPORTED: dict[str, str] = {
     name: group["reason"] for group in _TABLE["import"]["left-out"] for name in group["names"].split()

@@ -112,6 +112,10 @@ def _reason(flag: Flag) -> str:
 
 def _check(objects: Objects, flag: Flag) -> None:
     subject, text = flag.title, "".join(flag.values).strip()
+    if flag.name in ("compilation-config", "attention-config"):
+        for key in re.findall(r"\w+", f"{flag.key} {text}"):
+            if key in options.GONE_KEYS:
+                objects.server.note("to do", subject, f"vLLM no longer starts with {key}; take it out")
     if text[:1] in ("{", "\N{LEFT SINGLE QUOTATION MARK}", "'"):
         if not isinstance(value := parsed(text), dict):
             objects.server.note("check", subject, "its value is not JSON, so vLLM may refuse it")
