@@ -28,7 +28,7 @@ CODE = Path(json.__file__).with_name("decoder.py").read_text()
 
 def body_of(size):
     messages = [{"role": "user", "content": CODE[:1000]}]
-    while len(body := json.dumps({"messages": messages, "model": "m", "system": CODE[:1000]})) < size:
+    while len(body := json.dumps({"messages": messages, "model": "m", "system": CODE[:1000]})) < size - 500:
         call = {"type": "tool_use", "id": "toolu_1", "name": "read", "input": {"path": "decoder.py"}}
         start = len(messages) * 700 % 10_000
         result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": CODE[start : start + 1500]}
