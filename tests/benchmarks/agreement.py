@@ -4,6 +4,7 @@
 
 A block of the trace becomes a block of 4 tokens, which changes no decision and saves hashing 144 million.
 `--blocks` counts them in every layer. The models are those of `tests.support.families`, at their real sizes.
+With `--offload-blocks`, stock has vLLM's own offloading connector, and kvscope its memory tier.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from kvscope_runtime.cache.layout import Layout
 from kvscope_runtime.contract.bundle import Budget
 from tests.support.families import PUBLISHED, layers_of
 from tests.support.rig import Rig, policy, stamp
+from tests.support.stock_offloading import StockOffloading
+from tests.support.tiering import Tiering
 
 TOOL_CALL = 2
 
@@ -28,7 +31,7 @@ class TracedRig(Rig):
         return [] if request.is_prefill_chunk else [self.says]
 
 
-def on_the_scheduler(prompts, *, blocks, layout, stock, budget=None):
+def on_the_scheduler(prompts, *, blocks, layout, stock, budget=None, offload=0):
     """How many blocks of each prompt vLLM reports as cached."""
     size, spans = layout.block_size, {group.kind: group.span for group in layout.groups}
     longest = 4 * (max(len(prompt.blocks) for prompt in prompts) + 1)
@@ -39,6 +42,7 @@ def on_the_scheduler(prompts, *, blocks, layout, stock, budget=None):
         batch_tokens=4 * step_of(size) // size if layout.has_checkpoints else max(longest, 64),
         max_requests=4,
         stock=stock,
+        tiering=(StockOffloading if stock else Tiering)(memory=offload) if offload else None,
         layout=tuple(group.kind.replace("state", "mamba") for group in layout.groups),
         window=4 * -(-(spans.get("window", size) - 1) // size),
         chunk=4 * spans.get("chunk", size) // size,
@@ -71,7 +75,7 @@ def simulated(prompts, *, blocks, layout, stock, **options):
     return (caches.stock if stock else caches.kvscope)(salted(prompts), blocks=blocks, **shape, **options)
 
 
-def main(trace, models, sizes):
+def main(trace, models, sizes, offload):
     prompts = assign_tenants(read_trace(trace, block_size=512), 16)
     tokens = sum(prompt.tokens for prompt in prompts)
     print("| Model | Blocks | Stock | kvscope | Ratio | Requests that the simulator gets right |")
@@ -80,6 +84,7 @@ def main(trace, models, sizes):
         assert layout.block_size == 512
         for blocks in sizes:
             shares, same, shape = [], 0, {"blocks": blocks * layout.width, "layout": layout}
+            shape |= {"offload": offload} if offload else {}
             for stock in (True, False):
                 real = on_the_scheduler(prompts, stock=stock, **shape)
                 shares.append(512 * sum(real) / tokens)
@@ -93,5 +98,6 @@ if __name__ == "__main__":
     parser.add_argument("trace", type=Path)
     parser.add_argument("--model", nargs="*", choices=PUBLISHED)
     parser.add_argument("--blocks", nargs="*", type=int, default=[4000])
+    parser.add_argument("--offload-blocks", type=int, default=0)
     arguments = parser.parse_args()
-    main(arguments.trace, arguments.model, arguments.blocks)
+    main(arguments.trace, arguments.model, arguments.blocks, arguments.offload_blocks)

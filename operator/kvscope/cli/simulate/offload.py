@@ -17,10 +17,10 @@ class StockTier:
         self._slots = slots
         self._held: OrderedDict[int, None] = OrderedDict()
 
-    def serve(self, hashes: Sequence[int], *, on_device: int, matchable: int) -> int:
-        """Returns how many blocks it adds to the device's hit."""
+    def serve(self, hashes: Sequence[int], *, on_device: int) -> int:
+        """Returns how many blocks it adds to the device's hit, which may include a prompt's very last."""
         held = self._held
-        loaded = len(list(takewhile(held.__contains__, hashes[on_device:matchable])))
+        loaded = len(list(takewhile(held.__contains__, hashes[on_device:])))
         # After a load, the connector does not offer again what the device had.
         offered = hashes[on_device if loaded else 0 :][: self._slots]
         for block_hash in reversed(offered):

@@ -40,7 +40,7 @@ def stock(prompts: Sequence[Prompt], *, blocks: int, block_size: int, offload: i
         free.update(dict.fromkeys(reversed(hit + new)))
         if needed > len(prompt.blocks):
             free.move_to_end(new[-1], last=False)
-        loaded = tier.serve(prompt.blocks, on_device=len(hit), matchable=matchable) if tier else 0
+        loaded = tier.serve(prompt.blocks, on_device=len(hit)) if tier else 0
         reused.append(len(hit) + loaded)
     return reused
 

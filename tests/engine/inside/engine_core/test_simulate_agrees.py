@@ -38,3 +38,13 @@ def test_both_agree_on_hybrid_models_too(model, stock):
     expected = simulated(PROMPTS[:400], stock=stock, blocks=500, layout=layout)
     assert on_the_scheduler(PROMPTS[:400], stock=stock, blocks=500, layout=layout) == expected
     assert sum(expected)
+
+
+@pytest.mark.parametrize("stock", [True, False], ids=["stock", "kvscope"])
+def test_both_agree_with_a_memory_tier_too(stock):
+    if stock and not NEWER:
+        pytest.skip("the simulator has the offloading of 0.36")
+    size = SIZE | {"blocks": 100, "stock": stock}
+    expected = simulated(PROMPTS[:500], offload=400, **size)
+    assert on_the_scheduler(PROMPTS[:500], offload=400, **size) == expected
+    assert sum(expected) > 1.5 * sum(simulated(PROMPTS[:500], **size))

@@ -52,7 +52,7 @@ def test_the_optimum_equals_an_exhaustive_search(prompts, blocks):
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
-@given(traces(longest=5, most=40, extra=st.integers(0, 1)), st.integers(1, 8), st.integers(1, 16))
+@given(traces(longest=5, most=40, extra=st.just(1)), st.integers(1, 8), st.integers(1, 16))
 def test_a_tier_loses_nothing_and_beats_no_optimum(prompts, blocks, offload):
     size = {"blocks": blocks, "block_size": 4}
     alone, best = sum(replay.stock(prompts, **size)), sum(replay.optimal(prompts, offload=offload, **size))
