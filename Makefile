@@ -35,9 +35,10 @@ test-speculation: install
 test-groups: install
 	KVSCOPE_TEST_GROUPS=1 $(RUN) pytest tests/e2e/test_groups.py $(ARGS)
 
-# Two data-parallel ranks, in one pod and in two, with and without experts.
+# Two data-parallel ranks, in one pod and in two, with and without experts; and tiers on each shape.
+RANK_TESTS := $(addprefix tests/engine/,test_ranks.py test_experts.py test_tiered_shapes.py) tests/e2e/test_ranks.py
 test-ranks: install
-	KVSCOPE_TEST_RANKS=1 $(RUN) pytest $(or $(ARGS),tests/engine/test_ranks.py tests/engine/test_experts.py tests/e2e/test_ranks.py)
+	KVSCOPE_TEST_RANKS=1 $(RUN) pytest $(or $(ARGS),$(RANK_TESTS))
 
 # Two live pods behind the router: verify, rolls, a scale-down and TLS.
 test-router: install

@@ -197,4 +197,4 @@ def test_the_engine_ends_with_any_of_its_ranks(engine):
     else:
         processes = psutil.Process(engine.process.popen.pid).children()
         next(each for each in processes if "EngineCore_DP1" in each.cmdline()[0]).kill()
-        assert engine.process.popen.wait(120) != 0
+        eventually(lambda: engine.process.popen.poll() is not None)

@@ -11,18 +11,16 @@ from tests.support.waiting import eventually
 FROM_MEMORY, FROM_DISK = ({"Cache-Control": f"kvscope-tier={tier}"} for tier in ("memory", "disk"))
 
 
+def variables(memory, disk, claim):
+    tiers = {layout.ENV_MEMORY_TIER: memory, layout.ENV_DISK_TIER: disk, layout.ENV_DISK_TIER_DIR: claim}
+    return {name: str(value) for name, value in tiers.items()}
+
+
 class TieredPod(engine.EnginePod):
     def __init__(self, folder, *, memory=16 << 20, disk=32 << 20, claim=None, under=(), env=None, **options):
         """`under` is a prefix for its command."""
         self._claim, self._under = Path(claim or Path(folder, "disk")), under
-        tiers = {
-            layout.ENV_MEMORY_TIER: memory,
-            layout.ENV_DISK_TIER: disk,
-            layout.ENV_DISK_TIER_DIR: self._claim,
-        }
-        super().__init__(
-            folder, env={name: str(value) for name, value in tiers.items()} | (env or {}), **options
-        )
+        super().__init__(folder, env=variables(memory, disk, self._claim) | (env or {}), **options)
 
     def start(self):
         with mock.patch.object(

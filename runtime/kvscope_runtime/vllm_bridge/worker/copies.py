@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.platforms import current_platform
 
@@ -71,7 +72,13 @@ class Copies:
 def attach(runner: Any, patches: Patches) -> Copies | None:
     """None if the engine has no tier, or if its copies cannot be trusted."""
     connector = get_kv_transfer_group() if has_kv_transfer_group() else None
-    if connector is None or not connector.slots or not patches.fits(COPIES):
+    if connector is None:
+        return None
+    # The scheduler sizes the tier as the first stage does. Older releases size each by its own layers.
+    shape = connector.slots, connector.row_bytes
+    if get_pp_group().broadcast_object(shape) != shape:
+        patches.give_up(COPIES, "this vLLM cannot offload pipeline stages of unequal size; use 0.36 or later")
+    if not connector.slots or not patches.fits(COPIES):
         return None
 
     def porter_of(rows: Rows) -> Porter:
