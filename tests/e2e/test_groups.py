@@ -51,7 +51,11 @@ def long_streams(groups, tenant, leaders, *, outlasting):
         *_, last = stream
         return last.choices[0].finish_reason, time.monotonic()
 
-    options = {"model": MODEL, "max_tokens": 4000, "temperature": 0, "stream": True}
+    # On a slow machine, the whole context would take many minutes.
+    began = time.monotonic()
+    groups.ask(tenant, "x", url=url(leaders[0]), max_tokens=100)
+    tokens = min(int(5 * outlasting * 100 / (time.monotonic() - began)), 4000)
+    options = {"model": MODEL, "max_tokens": tokens, "temperature": 0, "stream": True}
     clients = (groups.client(tenant, url=url(leader)) for leader in leaders)
     streams = [client.completions.create(prompt=new_prompt(33), **options) for client in clients]
     with ThreadPoolExecutor() as pool:
