@@ -41,6 +41,8 @@ def test_a_plain_command_keeps_its_name_for_clients_and_admits_them_as_one_tenan
         ("-tp 2 -dp 4", "resources.limits", {"nvidia.com/gpu": 8}),
         ("-tp 4 -pp 2 --nnodes 2 --node-rank 0", "resources.limits", {"nvidia.com/gpu": 4}),
         ("-dp 4 --data-parallel-size-local 2", "replicas", 2),
+        ("-dp 4 --data-parallel-size-local 2 -ep", "engine.nodes", 2),
+        ("-dp 16 --nnodes 2 -ep", "engine.dataParallelSize", 16),
         ("--tensor_parallel_size 2 --tensor-parallel 4", "engine", {"tensorParallelSize": 4}),
         ("-q awq --max-model-len 32K", "engine", {"quantization": "awq", "maxModelLen": "32K"}),
         ("--max-model-len -1 --quantization None", "engine", {"maxModelLen": -1}),
