@@ -110,7 +110,7 @@ def test_conversations_stay_on_one_of_two_pods_and_verify_passes(pair):
     assert all(reused for _ in range(8) for reused in talk(pair, tenant, new_prompt()))
     *pods, router = pair.verify()
     assert len(pods) == 2 and router["checks"]["affinity"]["hits"] == 32
-    (service,) = pair.verify(f"--url={pair.url}", "--pools=2", "--dtype=float32", "--prompt-tokens=256")
+    (service,) = pair.verify(f"--url={pair.url}", "--pools=2", "--dtype=float32")
     assert service["checks"]["own-scope"]["pools"] == 2
 
 
@@ -138,7 +138,8 @@ def test_it_serves_https_and_calls_the_pod_over_it(pair, tmp_path):
     (tenant,), certificate, key = pair.admitted(1), tmp_path / "tls.crt", tmp_path / "tls.key"
     write_certificate(certificate=certificate, key=key)
     data = {path.name: base64.b64encode(path.read_bytes()).decode() for path in (certificate, key)}
-    pair.kubectl.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "tls"}, "data": data})
+    metadata = {"name": "tls", "labels": {names.WATCH: names.WATCH_USER}}
+    pair.kubectl.apply({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data})
     tls = {"replicas": 1, "service": {"tls": {"secretRef": {"name": "tls"}}}}
     pair.kubectl.patch(f"cachenamespace/{CACHE}", {"spec": tls})
     pair.settle(version=pair.status()["version"])
