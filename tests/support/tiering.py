@@ -124,7 +124,7 @@ class Tiering:
         def init(each, vllm_config, role, kv_cache_config):
             with mock.patch.object(connector, "get_offloading_group_ids", lambda _: ()):
                 stock_init(each, vllm_config, role, kv_cache_config)
-            each.slots, each.row_bytes, each.workers = self.memory, 8, WORKERS
+            each.slots, each.row_bytes, each.workers, each.copies_all = self.memory, 8, WORKERS, True
 
         files = functools.partial(tiers.DiskFiles, clock=lambda: self._epoch + rig.now)
         config.kv_transfer_config = tier_settings.transfer_config(1)

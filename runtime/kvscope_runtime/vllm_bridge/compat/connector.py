@@ -55,7 +55,12 @@ class TierConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[
         self.receive: Callable[[Deliveries], None] = lambda _: None
         self.deliveries: Callable[[], Deliveries | None] = lambda: None
         self._worker: _Worker | None = None
-        if vllm_config.cache_config.enable_prefix_caching and get_offloading_group_ids(kv_cache_config):
+        # A group that is cached and not copied would be hit without its state.
+        cached = [
+            getattr(each, "kv_cache_spec", each).prefix_cacheable for each in kv_cache_config.kv_cache_groups
+        ]
+        self.copies_all = 0 < sum(cached) == len(get_offloading_group_ids(kv_cache_config))
+        if vllm_config.cache_config.enable_prefix_caching and self.copies_all:
             # With one copy for several workers, each would have to wait for another's wipes and reads.
             config = replace(build_offloading_config(vllm_config, kv_cache_config), replicated_layout=False)
             spec = CPUOffloadingSpec(config)

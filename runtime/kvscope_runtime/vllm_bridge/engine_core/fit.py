@@ -91,7 +91,9 @@ def why_no_tiers(scheduler: Any, disabled: Mapping[str, str]) -> str | None:
         return reason
     if not scheduler.kv_cache_manager.enable_caching:
         return _NO_CACHING
-    if not (scheduler.connector and scheduler.connector.slots):
+    if not (scheduler.connector and scheduler.connector.copies_all):
+        return "vLLM cannot offload all of this model's layers."
+    if not scheduler.connector.slots:
         return "The memory tier is smaller than one block of this model. Raise cache.offload.memory."
     return None
 
@@ -104,8 +106,10 @@ def _group(scheduler: Any, number: int, manager: Any) -> Group:
     size, kind = manager.block_size, _KINDS.get(type(manager).__name__, "full")
     if kind == "state":
         drafts = manager.num_speculative_blocks
-        # The state that a step reads, the one that it writes, and one that it keeps on its way.
-        return Group(kind, size, most=3 + drafts, drafts=drafts)
+        # The state that a step reads, one that it keeps on its way, and what each step in flight writes.
+        return Group(
+            kind, size, most=2 + scheduler.vllm_config.max_concurrent_batches + drafts, drafts=drafts
+        )
     if kind in ("full", "scratch"):
         return Group(kind, size) if kind == "full" else Group(kind, size, most=1)
     # From 0.35 a group has these itself, and before that its spec.

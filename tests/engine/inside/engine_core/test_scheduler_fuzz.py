@@ -276,6 +276,9 @@ class TierMachine(Machine):
 
     @rule(random=randoms)
     def tamper(self, random):
+        scope, tokens = random.choice(SCOPES), [random.randint(10, 99)] * 22
+        who = stamp(scope, generation=self.rules[scope].generation, from_tier="disk")
+        self.add(who, tokens)
         self.rig.tend()
         files = self.tiering.files()
         for path in random.sample(files, len(files) // 4):
@@ -284,6 +287,7 @@ class TierMachine(Machine):
                 path.unlink()
             elif other.exists():
                 path.write_bytes(other.read_bytes()[: random.choice([None, None, 30, 0])])
+        self.add(who, tokens)
         self.come_back(random)
 
     @invariant()
