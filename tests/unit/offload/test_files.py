@@ -18,8 +18,15 @@ def opened(path, length, *, key, context=b"0 cpu"):
 def test_format_1_keeps_its_names_and_opens_its_files(tmp_path):
     sealer = names.Sealer("key", **OWNER)
     seal = sealer.seal(b"hash", 1)
-    assert (sealer.folder, names.file_of(seal.name, 0)) == ('7dc2d51feacc7f1e62f034b300645e7d', 'bb6482b510d25001363f92e8bcebcca7.0')
-    (tmp_path / "file").write_bytes(bytes.fromhex('6b7673636f706501389dc02c6d7b3892c53830810b8e966c29538a7a74febd7c041b919083c57999c961fdfe'))
+    assert (sealer.folder, names.file_of(seal.name, 0)) == (
+        "7dc2d51feacc7f1e62f034b300645e7d",
+        "bb6482b510d25001363f92e8bcebcca7.0",
+    )
+    (tmp_path / "file").write_bytes(
+        bytes.fromhex(
+            "6b7673636f706501389dc02c6d7b3892c53830810b8e966c29538a7a74febd7c041b919083c57999c961fdfe"
+        )
+    )
     assert opened(tmp_path / "file", 8, key=seal.key) == b"8 bytes."
 
 
