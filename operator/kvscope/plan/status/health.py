@@ -60,8 +60,7 @@ def pods_cannot_run(serving: Serving) -> Verdict | None:
         if trouble := _claim_unusable(pod.child):
             return trouble
         if not freeing and (trouble := _unschedulable(pod.child)):
-            remedy = "add capacity, or set rollout.maxSurge: 0 to stop an old pod first"
-            return stalled(trouble.reason, f"{trouble.message} ({remedy})")
+            return stalled(trouble.reason, f"{trouble.message} ({_room_for(trouble.message)})")
         if trouble := _failing_container(pod.child):
             # One pod's fault may fail the others too, and any of them may be the one.
             others = filter(None, (_failing_container(each.child) for each in fleet.workers_of(pod)))
@@ -167,6 +166,13 @@ def _unschedulable(pod: Child) -> Verdict | None:
     if scheduled.get("reason") != "Unschedulable":
         return None
     return stalled("Unschedulable", f"pod {pod.name} fits no node: {scheduled.get('message')}")
+
+
+def _room_for(finding: str) -> str:
+    """The scheduler lists every node's objection, and most clusters have some node with a taint."""
+    if "Insufficient" not in finding and ("untolerated taint" in finding or "affinity/selector" in finding):
+        return "check tolerations, nodeSelector and affinity in spec.podTemplate.spec, or add a node"
+    return "add capacity, or set rollout.maxSurge: 0 to stop an old pod first"
 
 
 def _failing_container(pod: Child) -> Verdict | None:

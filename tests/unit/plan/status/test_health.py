@@ -66,3 +66,19 @@ def test_a_crash_is_shown_by_its_cause(container, ended, cause):
     verdict = pod_trouble(Child({"kind": "Pod", "metadata": {"name": "chat-0"}, "status": status}))
     assert verdict.reason == "PodCrashing"
     assert verdict.message.endswith(cause)
+
+
+@pytest.mark.parametrize(
+    ("finding", "remedy"),
+    [
+        ("1 node(s) had untolerated taint(s).", "check tolerations"),
+        ("3 node(s) didn't match Pod's node affinity/selector.", "check tolerations"),
+        ("1 node(s) had untolerated taint(s), 2 Insufficient nvidia.com/gpu.", "add capacity"),
+    ],
+)
+def test_a_pod_that_fits_no_node_is_given_the_remedy_for_its_cause(sim, finding, remedy):
+    unscheduled = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": finding}
+    pod = sim.serve().template()
+    sim.patch("Pod", "chat", spec=pod["spec"], status={"conditions": [unscheduled]})
+    sim.step()
+    assert f"{finding} ({remedy}" in sim.status("CacheNamespace", "chat", "Stalled")["message"]
