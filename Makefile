@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-groups test-router test-ranks test-layouts test-gpu test-floors review-vllm lint generate release pins
+.PHONY: install demo test test-quick test-requests test-speculation test-groups test-router test-ranks test-tiers test-layouts test-gpu test-floors review-vllm lint generate release pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -43,6 +43,10 @@ test-ranks: install
 # Two live pods behind the router: verify, rolls, a scale-down and TLS.
 test-router: install
 	KVSCOPE_TEST_ROUTER=1 $(RUN) pytest tests/router tests/e2e/test_router.py $(ARGS)
+
+# Tiers on a cluster: a replaced pod and a second replica start warm from a claim, and a scratch volume passes verify.
+test-tiers: install
+	KVSCOPE_TEST_TIERS=1 $(RUN) pytest tests/e2e/test_tiers.py $(ARGS)
 
 # The scheduler's property test over every layout, speculative method and scheduler, on the oldest and newest vLLM.
 test-layouts: install

@@ -166,7 +166,7 @@ class Site:
 
 
 @contextlib.contextmanager
-def serving(cluster, purpose, **spec):
+def serving(cluster, purpose, *, beside=(), **spec):
     """A Site in a namespace of its own, once its model and adapter are served. `spec` adds to the usual."""
     spec = merged(cluster.spec, spec)
     with Hub(cluster.host) as hub, cluster.namespace(purpose) as kubectl:
@@ -175,6 +175,7 @@ def serving(cluster, purpose, **spec):
         site.commit(ADAPTER)
         sources = {name: {"source": site.source(name), "interval": "1h"} for name in (MODEL, ADAPTER)}
         kubectl.apply(
+            *beside,
             site.cache_namespace(),
             resources.resource("Adapter", ADAPTER, modelRef={"name": MODEL}, **sources[ADAPTER]),
             resources.resource("Model", MODEL, **sources[MODEL]),
