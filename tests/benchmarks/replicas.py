@@ -53,12 +53,17 @@ class Turn:
         return self.system, self.messages[0]["content"]
 
 
+def first_blocks(prompts):
+    """For each request, a name for its first block after the system prompt."""
+    return [one.tenant for one in assign_tenants([replace(p, tenant=None) for p in prompts], len(prompts))]
+
+
 def turns_of(prompts):
     """A trace has no text, so a block is a word. A request that begins with all of an earlier first request
     is a later turn of it. Any other is a first turn, so two questions on one document are two conversations.
     """
-    named = assign_tenants([replace(one, tenant=None) for one in prompts], len(prompts))
-    users = Counter(block for block, _ in {(b, one.tenant) for one in named for b in one.blocks})
+    named = zip(prompts, first_blocks(prompts), strict=True)
+    users = Counter(block for block, _ in {(b, name) for one, name in named for b in one.blocks})
     first_messages = {}
     for number, prompt in enumerate(prompts):
         words = [f"{block:07} " for block in prompt.blocks]
@@ -144,14 +149,15 @@ def messages(url, key):
 
 
 @contextlib.contextmanager
-def vllm_router(pods, policy, folder):
+def vllm_router(pods, folder):
     def build(venv):
         uv("venv", "--python", sys.executable, venv)
         uv("pip", "install", "--python", venv / "bin" / "python", VLLM_ROUTER)
 
     program, port = cached("router", inputs=[VLLM_ROUTER, sys.version], build=build), free_port()
-    command = [program / "bin" / "vllm-router", f"--policy={policy}", "--log-level=error", "--host=127.0.0.1"]
-    command += [f"--port={port}", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+    command = [program / "bin" / "vllm-router", "--policy=consistent_hash", "--log-level=error"]
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
     command += ["--worker-urls", *(f"http://{address}:{SERVING_PORT}" for address in pods.addresses)]
     with Process(command, log=folder / "vllm-router.log") as process:
         process.wait_until(lambda: answers(f"http://127.0.0.1:{port}/readiness"))
@@ -169,6 +175,13 @@ def homes(url, keys):
             ).text
             for (system, first), key in keys.items()
         }
+
+
+def by_first_block(url, prompts):
+    """The other reading of a trace, which has no messages: each first message is one block long."""
+    openings = [(one.tenant, name) for one, name in zip(prompts, first_blocks(prompts), strict=True)]
+    found = homes(url, {opening: opening[0] for opening in openings})
+    return [found[opening] for opening in openings]
 
 
 def busiest(placement):
@@ -196,25 +209,25 @@ def balance(pods, url, turns, *, draws):
 
 def main(trace, *, blocks, draws):
     prompts = assign_tenants(read_trace(trace, block_size=BLOCK_SIZE), 16)
-    turns, prompts = list(turns_of(prompts)), salted(prompts)
+    turns, scoped = list(turns_of(prompts)), salted(prompts)
     with tempfile.TemporaryDirectory() as name, Network(Path(name)) as network:
         pods = Pods(network)
         url = network.router().url
-        wholes = {size: reused(prompts, [0] * len(prompts), blocks=size) for size in blocks}
+        wholes = {size: reused(scoped, [0] * len(prompts), blocks=size) for size in blocks}
         tokens = sum(one.tokens for one in prompts)
         print("| Blocks in all |", *(f"{size:,} |" for size in blocks), "Busiest pod |")
         print("| One pod reuses |", *(f"{each * BLOCK_SIZE / tokens:.1%} |" for each in wholes.values()))
 
         def report(way, placement):
-            ratios = (reused(prompts, placement, blocks=n, pools=PODS) / whole for n, whole in wholes.items())
+            ratios = (reused(scoped, placement, blocks=n, pools=PODS) / whole for n, whole in wholes.items())
             print(f"| {way} |", *(f"{r:.3f} |" for r in ratios), f"{busiest(placement):.2f} |", flush=True)
 
         report("kvscope's router", pods.replay(url, turns, apis=[chat, responses, messages]))
+        report("The same, with short first messages", by_first_block(url, prompts))
         report("Plain Service", random.Random(0).choices(pods.addresses, k=len(turns)))
         balance(pods, url, turns, draws=draws)
-        for policy, api in (("consistent_hash", chat_by_key), ("cache_aware", chat)):
-            with vllm_router(pods, policy, Path(name)) as other:
-                report(f"vllm-router, {policy}", pods.replay(other, turns, apis=[api], holds=False))
+        with vllm_router(pods, Path(name)) as other:
+            report("vllm-router", pods.replay(other, turns, apis=[chat_by_key], holds=False))
 
 
 if __name__ == "__main__":
