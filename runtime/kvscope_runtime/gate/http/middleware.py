@@ -77,6 +77,9 @@ class Gate:
             self._binder.release(call)
             self._pod.traffic.calls.discard(call)
             call.ticket = None
+            if call.refusal:
+                # Its frames hold the body and the call, which would stay, uncounted, until a full collection.
+                call.refusal.__traceback__ = call.refusal.__context__ = None
             call.status = call.status or 500
             self._metrics.observe(call)
             self._write(explain.record_line(call, self._pod))

@@ -1,8 +1,10 @@
 """What one request, and one scope, may ask of the API server."""
 
 import asyncio
+import gc
 import json
 import threading
+import weakref
 
 import pytest
 
@@ -75,6 +77,31 @@ async def test_a_calls_width_is_its_prompts_times_its_choices(bench, path, field
 async def test_a_request_past_a_limit_never_reaches_vllm(bench, path, fields):
     assert code(await bench.post("a", path, **fields)) == (413, "request_too_large")
     assert bench.seen == []
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [
+        ("{", 400),
+        (f'{{"prompt": "{LONG}', 400),
+        (f'{{"prompt": "{LONG}"}}', 413),
+        ('{"model": "other"}', 404),
+    ],
+    ids=["light", "not JSON", "too long", "no such model"],
+)
+async def test_a_refused_body_is_freed_with_its_share_and_not_by_the_garbage_collector(
+    bench, content, status
+):
+    calls = []
+    bench.metrics.observe = lambda call: calls.append(weakref.ref(call))
+    gc.disable()
+    try:
+        assert (await bench.post(content=content)).status_code == status
+        async with asyncio.timeout(10):  # A cancelled timer, or a thread, may hold the call for a moment.
+            while calls[0]() is not None:
+                await asyncio.sleep(0.01)
+    finally:
+        gc.enable()
 
 
 async def test_a_template_variable_cannot_pad_the_prompt(bench):
