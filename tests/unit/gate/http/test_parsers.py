@@ -81,7 +81,7 @@ def test_any_headers_are_read_or_refused(raw):
     ("value", "expected"), [(b"no-store", True), (b"max-age=0, No-Store", True), (b"no-stored", False)]
 )
 def test_no_store_is_one_directive_of_a_list(value, expected):
-    assert RequestHeaders([(b"cache-control", value)]).no_store() == expected
+    assert RequestHeaders([(b"cache-control", value)]).cache_control().no_store == expected
 
 
 def test_a_request_id_cannot_end_a_line():
