@@ -97,9 +97,10 @@ async def test_a_refused_body_is_freed_with_its_share_and_not_by_the_garbage_col
     gc.disable()
     try:
         assert (await bench.post(content=content)).status_code == status
-        async with asyncio.timeout(10):  # A cancelled timer, or a thread, may hold the call for a moment.
-            while calls[0]() is not None:
+        for _ in range(1000):  # A cancelled timer, or a thread, may hold the call for a moment.
+            if calls[0]() is not None:
                 await asyncio.sleep(0.01)
+        assert calls[0]() is None
     finally:
         gc.enable()
 
