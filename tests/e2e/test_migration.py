@@ -109,9 +109,10 @@ def client(url, key):
 
 def chat(proxy, team, messages, model=MODEL, max_tokens=2, **options):
     with client(proxy.url, f"sk-{TEAMS.get(team, team)}") as caller:
-        return caller.chat.completions.create(
+        answer = caller.chat.completions.create(
             model=model, messages=messages, max_tokens=max_tokens, **options
         )
+        return [*answer][-1] if options.get("stream") else answer
 
 
 def cached(answer):
@@ -149,7 +150,7 @@ def test_an_imported_command_serves_litellms_teams_and_usage_agrees_with_the_res
         assert not note(team, chat(proxy, team, messages))
         assert note(team, chat(proxy, team, messages, n=2))
         assert note(team, chat(proxy, team, messages, max_tokens=8, stop=[" "]))
-        *_, last = chat(proxy, team, messages, stream=True, stream_options={"include_usage": True})
+        last = chat(proxy, team, messages, stream=True, stream_options={"include_usage": True})
         assert note(team, last)
 
     def the_records_agree():
