@@ -6,7 +6,7 @@ PINS := manifests/constraints.txt
 RUN := $(UV) run --no-sync
 FLOORS := .tools/floors
 
-.PHONY: install demo test test-quick test-requests test-speculation test-groups test-router test-ranks test-tiers test-layouts test-gpu test-floors review-vllm lint generate release pins
+.PHONY: install demo test test-quick test-requests test-speculation test-groups test-router test-ranks test-tiers test-layouts test-docs test-gpu test-floors review-vllm lint generate release pins
 
 install: | $(UV)
 	@test -x .venv/bin/python || $(UV) venv --quiet .venv
@@ -51,6 +51,10 @@ test-tiers: install
 # The scheduler's property test over every layout, speculative method and scheduler, on the oldest and newest vLLM.
 test-layouts: install
 	KVSCOPE_FUZZ_MATRIX=1 KVSCOPE_FUZZ_EXAMPLES=120 $(RUN) pytest -n 2 tests/engine/test_inside.py -k scheduler_fuzz $(ARGS)
+
+# Every command of the install, quickstart and sandbox pages, from a fresh copy. It downloads a 0.7 GB model.
+test-docs: install
+	KVSCOPE_TEST_DOCS=1 $(RUN) pytest tests/docs $(ARGS)
 
 # The engine's tests against the CUDA build of vLLM that VLLM_PYTHON already has.
 VLLM_PYTHON ?= $(PYTHON)
