@@ -100,7 +100,7 @@ class Life:
 
 
 @dataclass
-class Traffic:
+class OpenCalls:
     """Written by `http.middleware`."""
 
     calls: set[Call] = field(default_factory=set)
@@ -162,7 +162,7 @@ class PodState:
     startup: Startup = field(default_factory=Startup)
     abilities: Abilities = field(default_factory=Abilities)
     life: Life = field(default_factory=Life)
-    traffic: Traffic = field(default_factory=Traffic)
+    traffic: OpenCalls = field(default_factory=OpenCalls)
     cache: CacheFigures = field(default_factory=CacheFigures)
     erasure: Erased = field(default_factory=Erased)
     adapters: LoadedAdapters = field(default_factory=LoadedAdapters)

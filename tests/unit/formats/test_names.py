@@ -113,7 +113,8 @@ def test_a_console_script_runs(script, argument, expected):
 
 @pytest.mark.parametrize("module", TOOLS)
 def test_a_tool_loads_and_is_a_program(module, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tests.support.rig", mock.Mock())  # It imports vLLM.
+    for name in ("rig", "stock_offloading", "tiering"):  # They import vLLM.
+        monkeypatch.setitem(sys.modules, f"tests.support.{name}", mock.Mock())
 
     source = Path(importlib.util.find_spec(module).origin)
     runpy.run_path(str(source))

@@ -20,7 +20,7 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
-class Tier(StrEnum):
+class TierChoice(StrEnum):
     memory = "memory"
     disk = "disk"
 
@@ -68,7 +68,7 @@ def verify(
         typer.Option(min=1, max=1024, help="The ranks, or routed pods, behind --url; the spec's by default."),
     ] = None,
     tier: Annotated[
-        list[Tier] | None,
+        list[TierChoice] | None,
         typer.Option(help="A tier to check behind --url; a pod's own are known. Repeatable."),
     ] = None,
     timeout: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds for each request.")] = 120,
@@ -96,7 +96,7 @@ def verify(
         targets: list[AbstractContextManager[Endpoint]]
         routers = None
         if url:
-            tiers = tuple(each.value for each in Tier if each in (tier or ()))
+            tiers = tuple(each.value for each in TierChoice if each in (tier or ()))
             targets = [nullcontext(target_at(url, server_name=tls_server_name, tiers=tiers))]
             declared, closed = "auto", frozenset(tiers)
         elif tier:
