@@ -11,7 +11,8 @@ from PIL import Image
 
 from kvscope_runtime.contract.files import is_selected
 from tests.support import bundles
-from tests.support.engine import EnginePod, cached
+from tests.support.engine import cached
+from tests.support.tiered_pod import FROM_MEMORY, TieredPod
 
 FLAGS = {
     "max-model-len": 512,
@@ -31,7 +32,7 @@ def smolvlm():
 @pytest.fixture(scope="module")
 def vision(tmp_path_factory):
     tenants = bundles.merged(bundles.private("a", "b", "c"), bundles.group("acme", "web", "mobile"))
-    with EnginePod(tmp_path_factory.mktemp("vision"), model=smolvlm(), flags=FLAGS, **tenants) as pod:
+    with TieredPod(tmp_path_factory.mktemp("vision"), model=smolvlm(), flags=FLAGS, disk=0, **tenants) as pod:
         yield pod
 
 
@@ -41,14 +42,23 @@ def picture(colour):
     return {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
 
 
-def ask(pod, tenant, image, **part):
+def ask(pod, tenant, image, *, headers=None, **part):
     question = {"type": "text", "text": "What colour is this image? Answer in one word."}
-    return pod.chat(tenant, [{"type": "image_url", "image_url": image, **part}, question], max_tokens=2)
+    return pod.chat(
+        tenant, [{"type": "image_url", "image_url": image, **part}, question], max_tokens=2, headers=headers
+    )
 
 
 def answer(response):
     assert response.status_code == 200, response.text
     return response.json()["choices"][0]["message"]["content"].strip(" .")
+
+
+def test_an_images_state_comes_back_from_a_tier_for_that_image_alone(vision):
+    colours = ("green", "green", "yellow")
+    first, again, other = (ask(vision, "c", picture(each), headers=FROM_MEMORY) for each in colours)
+    assert [answer(each).lower() for each in (first, again, other)] == list(colours)
+    assert vision.served(again)[0] == cached(again) > cached(other)
 
 
 def test_a_uuid_means_nothing_to_another_tenant(vision):

@@ -14,8 +14,10 @@ from kvscope_runtime.contract.bundle import PublicPrefix
 from kvscope_runtime.contract.pod import NEEDS_FLAG
 from tests.support import bundles, drafts
 from tests.support.content import listing, version_of
-from tests.support.engine import BLOCK, EnginePod, cached, text
+from tests.support.engine import BLOCK, cached, text
 from tests.support.models import CHAT_TEMPLATE, tiny_model
+from tests.support.tiered_pod import FROM_DISK, TieredPod
+from tests.support.waiting import eventually
 
 NAME = '/models/Llama 3.3 "70B" \\ $(HOME) {0} %s é'
 PARSER = b"""
@@ -44,7 +46,7 @@ METHODS = {
 CHOSEN = list(METHODS) if os.environ.get("KVSCOPE_TEST_SPECULATION") else ["draft_model"]
 
 
-class DraftingPod(EnginePod):
+class DraftingPod(TieredPod):
     def __init__(self, folder, method):
         target, draft, args = METHODS[method]
         self.method, model, draft = method, target() | NAMED_FILES, draft and draft()
@@ -98,6 +100,20 @@ def test_a_repeat_hits_with_the_same_answer_and_another_tenant_misses(pod):
     assert (cached(first), cached(other)) == (0, 0)
     assert cached(again) >= 7 * BLOCK
     assert completion(first) == completion(again) == completion(other)
+
+
+def test_a_hit_from_disk_has_the_same_answer_and_the_same_drafts(pod):
+    def ask(**options):
+        before = pod.metric("vllm:spec_decode_num_accepted_tokens_total")
+        response = pod.complete("a", prompt, max_tokens=16, **options)
+        accepted = pod.metric("vllm:spec_decode_num_accepted_tokens_total") - before
+        return pod.served(response)[1], completion(response), accepted
+
+    prompt, files = text(8 * BLOCK + 5), pod.files()
+    _, *computed = ask()
+    eventually(lambda: len(pod.files() - files) >= 8)
+    from_disk, *hit = ask(headers=FROM_DISK)
+    assert (from_disk >= 7 * BLOCK, hit) == (True, computed)
 
 
 def test_every_feature_is_on_and_a_public_prefix_hits_with_the_same_answer(pod):

@@ -98,7 +98,7 @@ class DiskReads:
         """`near` is the reach without the disk."""
         if (errand := self._errands.get(job)) is None or errand.is_over:
             return False
-        if errand.visit is not None:
+        if job.is_being_read:
             return True
         waits = not self._rests(job) and self._go_on(job, errand, prompt, near)
         errand.is_over = not waits
@@ -146,7 +146,7 @@ class DiskReads:
         found = (self._tier.find(job.owner, key) for _, _, key in pieces)
         slots = self._tier.reserve(visit, len(keys), beside=[slot for slot in found if slot is not None])
         parcels = [Parcel(slot, seal_of(sealer, key)) for slot, key in zip(slots, keys, strict=True)]
-        ticket, errand.visit = next(self._tickets), visit
+        ticket, errand.visit, job.is_being_read = next(self._tickets), visit, True
         self.reads[ticket] = _Read(job, errand, visit, sealer.folder, keys, parcels, now)
         self._unsent.append(
             Shipment(job.stamp.scope, str(self._files.shelves.folder / sealer.folder), parcels, ticket)
@@ -158,7 +158,7 @@ class DiskReads:
 
     def _end(self, delivery: ReadResult) -> None:
         read = self.reads.pop(delivery.ticket)
-        scope, read.errand.is_over = read.job.stamp.scope, True
+        scope, read.errand.is_over, read.job.is_being_read = read.job.stamp.scope, True, False
         self._coming.difference_update(read.keys)
         self._reading -= Counter([scope])
         self._tier.fill(read.visit, [parcel.slot for parcel in read.parcels], read.keys[: delivery.filled])

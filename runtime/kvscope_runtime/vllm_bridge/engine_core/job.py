@@ -24,6 +24,7 @@ class Job(Visit):
         "hit",
         "hit_tokens",
         "in_line_since",
+        "is_being_read",
         "memory_hit",
         "mismatched",
         "request",
@@ -61,6 +62,8 @@ class Job(Visit):
         self.hit_tokens = 0
         self.device_hit = self.memory_hit = UNLIMITED
         """The tokens that it would have hit without a tier, and without the disk, once those have helped."""
+        self.is_being_read = False
+        """From disk."""
         self.mismatched = False
         self._public: list[Node] = []
         self._public_version = -1

@@ -88,11 +88,11 @@ class Turns:
         return cast(Sequence[Hashable], cast(Job, visit).request.block_hashes)
 
     def _head(self) -> Job | None:
-        """vLLM passes over a request that waits for its grammar or for its adapter's slot."""
+        """vLLM passes over a request that waits for its grammar, the disk or its adapter's slot."""
         users: dict[int, list[Any]] | None = None
         for job in cast(Iterable[Job], self._queue.ranked()):
             structured = job.request.structured_output_request
-            if structured is not None and structured.grammar is None:
+            if job.is_being_read or (structured is not None and structured.grammar is None):
                 continue
             if job.request.lora_request is None or self._scheduler.lora_config is None:
                 return job

@@ -201,6 +201,23 @@ def test_a_search_that_hangs_costs_one_wait_and_then_none(start):
     assert rig.tend().tiers["disk"].failures["slow"] == 1
 
 
+def test_nobody_is_suspended_over_and_over_for_a_request_that_waits_for_the_disk(start):
+    rig = start(disk=40, max_requests=2)
+    rig.ask(A, prompt(1, 2))
+    rig.tend()
+    running = [rig.scheduler.requests[rig.add(B, [seed], max_tokens=30)] for seed in (1, 2)]
+    rig.step()
+    request = rig.add(stamp("a", from_tier="disk"), prompt(1, 2))
+    rig.tiering.work()
+    rig.tiering.pace = 0
+    for _ in range(10):
+        rig.step()
+    assert sum(each.num_preemptions for each in running) == 1
+    rig.tiering.pace = None
+    rig.drain()
+    assert served(rig.outcomes[request]) == (8, 0, 8)
+
+
 def test_requests_for_one_prompt_read_it_once(start):
     (first := start(disk=40)).ask(A, prompt(1))
     first.tend()
