@@ -156,11 +156,13 @@ def test_an_imported_command_serves_litellms_teams_and_usage_agrees_with_the_res
     def the_records_agree():
         log = moved.kubectl("logs", "-l", "kvscope.dev/cache-namespace=chat", "-c", "engine", "--tail=-1")
         assert billed("-f", "-", stdin=log)[0] == sums
+        return True
 
     def prometheus_agrees():
         assert query("kvscope_held_token_seconds_total")
         found, rows = billed("--prometheus", query.url)
-        assert found == sums and all(row["heldTokenHours"] > 0 for row in rows.values())
+        assert found == sums
+        return all(row["heldTokenHours"] > 0 for row in rows.values())
 
     def litellm_agrees():
         records = [row for row in litellm.spend_records(proxy.folder) if row["team_id"] == "support"]
@@ -168,7 +170,7 @@ def test_an_imported_command_serves_litellms_teams_and_usage_agrees_with_the_res
         used = sums["support"]
         assert sum(each["cached_tokens"] for each in details) == used["cachedTokens"]
         price = used["promptTokens"] - 0.9 * used["cachedTokens"] + 4 * used["outputTokens"]
-        assert sum(row["spend"] for row in records) == pytest.approx(price / 1e6)
+        return sum(row["spend"] for row in records) == pytest.approx(price / 1e6)
 
     eventually(the_records_agree)
     eventually(litellm_agrees)

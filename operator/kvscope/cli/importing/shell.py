@@ -46,7 +46,7 @@ class Shell:
         """In order; `values` is as it stands at each."""
         if len(text) > MAX_TEXT:
             raise CliError(f"a script may have {MAX_TEXT >> 20} MiB; give only the part that starts vLLM")
-        text = re.sub(r"(?m)^[ \t]*```.*$", "", text.replace("\r\n", "\n"))
+        text = re.sub(r"(?m)^[ \t]*```.*$", "", re.sub("\r\n?", "\n", text))
         branches = Branches()
         for words in _Reader(text, self).commands():
             if words[0] in ("case", "for", "while"):
