@@ -143,7 +143,7 @@ def test_sandbox(clone, sandbox, hub, tmp_path):
             assert "export KUBECONFIG" in page.run("make demo")
         finally:
             assert Sandbox(cache / "kvscope" / "sandbox").down()
-        assert '"id":"tiny"' in page.run("sandbox up", instead={"~/sandbox": str(sandbox.folder)})
+        assert '"id": "tiny"' in page.run("sandbox up", instead={"~/sandbox": str(sandbox.folder)})
         # `make test` runs all of these, so one file of each will do.
         assert " passed" in page.run(
             "support.inside", instead={"engine_core": "engine_core/test_grammars.py"}
