@@ -1,4 +1,4 @@
-"""The demo's seven scenes, with the `openai` client and real vLLM on the tiny model."""
+"""The demo's first seven scenes, with the `openai` client and real vLLM on the tiny model."""
 
 from concurrent.futures import ThreadPoolExecutor
 

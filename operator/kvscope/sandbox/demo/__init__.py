@@ -1,1 +1,1 @@
-"""`kvscope demo`: seven scenes on a real API server, real vLLM and a real model."""
+"""`kvscope demo`: eight scenes on a real API server, real vLLM and a real model."""

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 
 from kvscope.sandbox import observing
 from kvscope.sandbox.demo.content import ADAPTER, MODEL, WEIGHTS, random_tokens, retrained
@@ -14,7 +15,8 @@ from kvscope_runtime.contract.pod import SERVING_PORT
 _MODEL = f"model/{SERVED_MODEL}"
 _CACHE = f"cachenamespace/{CACHE}"
 _GROUP = ["acme-web", "acme-mobile"]
-_TENANTS = ["alice", "bob", *_GROUP, "vip", "stranger"]
+_TIERED = ["carol", "dave"]
+_TENANTS = ["alice", "bob", *_GROUP, "vip", *_TIERED, "stranger"]
 # In float32, cached and uncached logprobs agree far more closely than this, and wrong state far less.
 _TOLERANCE = 1e-3
 
@@ -31,14 +33,18 @@ def _source(stage: Stage, repository: str) -> Object:
 def _resources(stage: Stage) -> list[Object]:
     model = {"name": SERVED_MODEL}
     engine = {"dtype": "float32", "maxModelLen": 2048, "blockSize": 32, "maxLoras": 1, "maxLoraRank": 8}
+    cache = {"sizePerDevice": "135Mi", "offload": {"memory": "180Mi", "disk": {"size": "512Mi"}}}
+    # So that a hit in any scene but the last is one on the device.
+    no_tier = {"maxTier": "Device"}
     return [
         resource("Model", SERVED_MODEL, source=_source(stage, MODEL), interval="1h"),
         resource("Adapter", "support", modelRef=model, source=_source(stage, ADAPTER), interval="1h"),
         *(made for name in _TENANTS for made in tenant(name, key=stage.keys[name])),
-        policy("private", cache=CACHE, tenants=["alice", "bob", *_GROUP]),
-        policy("acme", cache=CACHE, tenants=_GROUP, scope="Group", priority=10),
-        policy("vip", cache=CACHE, tenants=["vip"], budget={"guaranteed": 1024}),
-        resource("CacheNamespace", CACHE, modelRef=model, engine=engine, cache={"sizePerDevice": "135Mi"}),
+        policy("private", cache=CACHE, tenants=["alice", "bob", *_GROUP], retention=no_tier),
+        policy("acme", cache=CACHE, tenants=_GROUP, scope="Group", priority=10, retention=no_tier),
+        policy("vip", cache=CACHE, tenants=["vip"], budget={"guaranteed": 1024}, retention=no_tier),
+        policy("tiered", cache=CACHE, tenants=_TIERED, budget={"limit": 512}),
+        resource("CacheNamespace", CACHE, modelRef=model, engine=engine, cache=cache),
     ]
 
 
@@ -196,10 +202,33 @@ def mistakes(stage: Stage) -> None:
     stage.kubectl.wait_ready(_MODEL)
 
 
+def tiers(stage: Stage) -> None:
+    """A prompt returns from memory, and from disk"""
+    stage.say("carol and dave may each hold 512 tokens on the device, and more in the tiers.")
+    computed = stage.measure("carol sends a prompt", "carol", hit=False)
+    filler = random_tokens(512, seed="carol")
+    stage.measure("she sends another, which pushes it off the device", "carol", hit=False, tokens=filler)
+    from_memory = stage.measure("she sends the first again", "carol", hit=True)
+    told = stage.kvscope("explain", from_memory.request_id)
+    stage.confirm(
+        f"{from_memory.cached_tokens:,} from the memory tier" in told, "memory served the whole hit"
+    )
+    time.sleep(2)  # The copy to disk is made in the background.
+    skip = {"Cache-Control": "kvscope-tier=disk"}
+    from_disk = stage.measure("with Cache-Control: kvscope-tier=disk", "carol", hit=True, headers=skip)
+    told = stage.kvscope("explain", from_disk.request_id)
+    stage.confirm(f"{from_disk.cached_tokens:,} from the disk tier" in told, "the disk served the whole hit")
+    stage.measure("dave sends the same prompt", "dave", hit=False)
+    distance = max(computed.distance(from_memory), computed.distance(from_disk))
+    stage.confirm(
+        distance < _TOLERANCE, f"logprobs from both tiers are within {distance:.5f} of computed ones"
+    )
+
+
 def _quote(stage: Stage, text: str) -> None:
     stage.terminal.say(
         textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    "), style="yellow"
     )
 
 
-SCENES = (apply, isolation, revocation, adapter_swap, model_roll, guarantee, mistakes)
+SCENES = (apply, isolation, revocation, adapter_swap, model_roll, guarantee, mistakes, tiers)

@@ -5,6 +5,8 @@ Every figure on the screen is measured, and every claim is checked: one that doe
 
 import secrets
 import shlex
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -31,6 +33,7 @@ class Reading:
     prompt_tokens: int
     cached_tokens: int
     reason: str
+    request_id: str
     seconds: float
     logprobs: dict[str, float]
     """Of the likeliest first tokens."""
@@ -68,6 +71,16 @@ class Stage:
         self.terminal.say(f"  $ kubectl {shlex.join(arguments)}", style="cyan")
         for line in self.kubectl(*arguments).splitlines():
             self.say(line)
+
+    def kvscope(self, *arguments: str) -> str:
+        """Shows what the command prints, and returns it as one line."""
+        self.terminal.say(f"  $ kvscope {shlex.join(arguments)}", style="cyan")
+        command = [sys.executable, "-m", "kvscope", *arguments, f"--kubeconfig={self.kubectl.kubeconfig}"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        self.expect(done.returncode == 0, f"kvscope {arguments[0]} succeeds ({done.stderr.strip()})")
+        for line in done.stdout.splitlines():
+            self.say(line)
+        return " ".join(done.stdout.split())
 
     def wait(self, what: str, done: Callable[[], object], *, about: str = f"cachenamespace/{CACHE}") -> None:
         """Meanwhile it shows the Ready message of the resource that it is `about`."""
@@ -116,6 +129,7 @@ class Stage:
             prompt_tokens=usage["prompt_tokens"],
             cached_tokens=(usage["prompt_tokens_details"] or {}).get("cached_tokens", 0),
             reason=reply.headers["Cache-Status"].partition("detail=")[2],
+            request_id=reply.headers["X-Request-Id"],
             seconds=reply.elapsed.total_seconds(),
             logprobs={entry["token"]: entry["logprob"] for entry in likeliest},
         )
