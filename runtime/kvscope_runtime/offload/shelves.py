@@ -85,6 +85,8 @@ class Shelves:
         self._mark = folder / f".{secrets.token_hex(8)}"
         self._shelves: dict[str, _Shelf] = {}
         self._allowance = 0
+        self._parts = 1
+        """This engine may take one part in so many of free room."""
         self._survey_at = 0.0
         self._more_room_at = math.inf
         """From when an early survey may find room, which is better than to evict."""
@@ -152,9 +154,8 @@ class Shelves:
             self.held[shelf.tag] -= len(shelf.used)
         if not survey.remove(self.folder / folder):
             self.doomed.add(self.folder / folder)
-        self._survey_at = self._more_room_at = (
-            0.0  # Each engine that shares the folder gets only its part of that room.
-        )
+        elif shelf is not None:
+            self._allowance += len(shelf.used) // self._parts
 
     def _shelf(self, folder: str) -> _Shelf:
         if (shelf := self._shelves.get(folder)) is None:
@@ -231,9 +232,8 @@ class Shelves:
             if only is not None:
                 return shelf.tag == only
             lease = self.terms.leases.get(shelf.tag)
-            return self.held[shelf.tag] + taker[1] * (shelf.tag == taker[0]) > (
-                lease.guaranteed if lease else 0
-            )
+            held = self.held[shelf.tag] + (taker[1] if shelf.tag == taker[0] else 0)
+            return lease is None or held > lease.guaranteed
 
         def oldest(shelf: _Shelf) -> tuple[float, str]:
             return next(iter(shelf.used.values())), shelf.path.name
@@ -282,9 +282,10 @@ class Shelves:
         # During a roll the versions have equal parts.
         most = min(self.blocks // versions, self.blocks - -(-theirs // self._block_bytes))
         room = min(most - held.total(), shutil.disk_usage(self.folder).free // self._block_bytes)
-        # Halved, since the others have not seen what this engine will add, nor it what they will.
         engines = survey.engines(self.folder, now)
-        self._allowance = room if engines <= 1 else room // (engines if room < 0 else 2 * engines)
+        # Halved, since the others have not seen what this engine will add, nor it what they will.
+        self._parts = 2 * engines if engines > 1 else 1
+        self._allowance = room // (self._parts if room > 0 else max(engines, 1))
         took = self._clock() - now
         self._survey_at = now + max(SURVEY_EVERY, SURVEY_COST * took)
         if room - self._allowance > self.blocks // 20:
