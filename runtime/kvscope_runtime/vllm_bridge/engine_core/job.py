@@ -29,6 +29,7 @@ class Job(Visit):
         "mismatched",
         "request",
         "started_at",
+        "tier_wait",
     )
 
     def __init__(self, request: Any, cache: ScopedCache, *, caching: bool) -> None:
@@ -62,6 +63,8 @@ class Job(Visit):
         self.hit_tokens = 0
         self.device_hit = self.memory_hit = UNLIMITED
         """The tokens that it would have hit without a tier, and without the disk, once those have helped."""
+        self.tier_wait = 0.0
+        """The seconds for which it was passed over for a tier. They count as prefill, and not as queued."""
         self.is_being_read = False
         """From disk."""
         self.mismatched = False

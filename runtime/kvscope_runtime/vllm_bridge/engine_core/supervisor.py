@@ -164,6 +164,8 @@ class Supervisor:
 
     def before_step(self) -> None:
         self.blocks.before_step()
+        if self.tiers:
+            self.tiers.before_step()
         if self.admission.watched:
             self.admission.review()
         if self._turns:
@@ -227,7 +229,7 @@ class Supervisor:
         job = self.jobs[request.request_id]
         if job.finding is None:
             self.admission.begin(job)
-            job.started_at = self._clock()
+            job.started_at = self._clock() - job.tier_wait
             if not self._throttles or self._scheduler.current_step <= job.arrived_in + 1:
                 job.arrived_at = job.started_at  # It missed no step.
             job.finding = self.cache.explain(

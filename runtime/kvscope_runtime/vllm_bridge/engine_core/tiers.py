@@ -50,10 +50,13 @@ class Tiers:
         self._jobs = jobs
         self._unit = scheduler.hash_block_size
         self._row_bytes = connector.row_bytes
-        self._passed_over: Any = None
+        self._clock = clock
+        self._passed_over: dict[Any, Job] = {}
+        """By request, in the latest step."""
+        self._step_began = 0.0
         self._may_hold_unwanted = False
         self._stock_lookup = patches.wrap(OFFLOAD, scheduler, "_get_local_prefix_cache_hit", self._lookup)
-        blocks.offload, connector.must_wait = self._store, lambda request: request is self._passed_over
+        blocks.offload, connector.must_wait = self._store, self._passed_over.__contains__
         if disk := tier_settings.disk():
             self.files = DiskFiles(
                 disk, connector, self.memory, keeper=Backlog(Lanes(threads=1, per_scope=1))
@@ -90,6 +93,14 @@ class Tiers:
     def leave(self, job: Job) -> None:
         if self._reads:
             self._reads.leave(job)
+
+    def before_step(self) -> None:
+        """A wait for a tier is no sign of a full engine, by which pods are scaled."""
+        began, self._step_began = self._step_began, self._clock()
+        while self._passed_over:
+            _, job = self._passed_over.popitem()
+            job.tier_wait += self._step_began - began
+            job.arrived_in += 1
 
     def after_step(self, plan: Any) -> None:
         orders = Orders(loads=self._restores.after_step(plan))
@@ -136,7 +147,7 @@ class Tiers:
                 self.files.keep(job.owner, [key for _, _, key in pieces])
 
     def _lookup(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        job, self._passed_over = self._jobs[request.request_id], None
+        job = self._jobs[request.request_id]
         found = self._stock_lookup(request, *args, **kwargs)
         size, limit = self._cache.block_size, self._limit(job)
         hit = (job.hit_tokens + self._cache.layout.recomputed * bool(job.hit_tokens)) // size * size
@@ -146,7 +157,7 @@ class Tiers:
         reach = prompt.farthest(lambda key: self._restores.is_near(job, key), beyond=beyond, limit=limit)
         is_step_full = len(self._restores.loads) * self._row_bytes >= LOAD_BYTES
         if (self._reads and self._reads.must_wait(job, prompt, reach)) or (reach > beyond and is_step_full):
-            self._passed_over = request
+            self._passed_over[request] = job
         elif reach > beyond and self._restores.restore(job, prompt, reach):
             if job.finding is None and job.device_hit == UNLIMITED:
                 job.device_hit = job.hit_tokens

@@ -196,8 +196,12 @@ def test_a_search_that_hangs_costs_one_wait_and_then_none(start):
     assert request not in rig.outcomes
     rig.now += disk_reads.SEARCH_PATIENCE
     rig.drain()
-    assert rig.outcomes[request].reason == "cold"
-    assert rig.ask(A, prompt(2)).queued_seconds == 0
+    waited = rig.outcomes[request]
+    assert (waited.reason, waited.prefill_seconds) == ("cold", disk_reads.SEARCH_PATIENCE)
+    assert (waited.queued_seconds, waited.queued_for) == (0, None)
+    request = rig.add(A, prompt(2, 2))
+    rig.step()
+    assert request in rig.outcomes
     assert rig.tend().tiers["disk"].failures["slow"] == 1
 
 
