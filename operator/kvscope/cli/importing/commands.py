@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import PurePosixPath
 
 from kvscope.cli.importing.gaps import gap
 from kvscope.cli.importing.server import Note, Server
-from kvscope.cli.importing.shell import ASSIGNMENT, Shell
+from kvscope.cli.importing.shell import ASSIGNMENT, STDIN, Shell
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _ENGINES = ("docker", "podman", "nerdctl")
@@ -52,14 +53,14 @@ def in_words(words: Sequence[str], around: Server, values: dict[str, str]) -> It
             server.env[found[1]] = found[3]
         elif name in _ONLY_MENTION:
             return
-        elif (args := _after_entry_point(name, rest)) is not None:
+        elif (args := _after_entry_point(word, rest)) is not None:
             if (wrapper := _program(words)) not in (*_OF_NO_EFFECT, name) and "python" not in wrapper:
                 server.note("left out", wrapper, "the pod starts vLLM itself")
             yield replace(server, args=args)
             return
         elif name in _ENGINES and "run" in rest[:2]:
             known = values | {name: value for name, value in server.env.items() if isinstance(value, str)}
-            yield from _in_docker(rest[rest.index("run") + 1 :], known)
+            yield from _in_docker(rest[rest.index("run") + 1 :], known, server.files.get(STDIN))
             return
         elif name in _SHELLS and (script := _script(rest, server)):
             yield from _in_shell(script, server, values if server.image is None else {})
@@ -80,10 +81,11 @@ def _program(words: Sequence[str]) -> str:
     return PurePosixPath(next((word for word in words if not ASSIGNMENT.match(word)), "env")).name
 
 
-def _after_entry_point(name: str, rest: list[str]) -> list[str] | None:
-    if name in ("vllm", "vllm.entrypoints.cli.main") and rest[:1] == ["serve"]:
-        return rest[1:]
-    return rest if name.startswith("vllm.entrypoints.") and "api_server" in name else None
+def _after_entry_point(word: str, rest: list[str]) -> list[str] | None:
+    module = word.removesuffix(".py").replace("/", ".")
+    if re.search(r"(^|\.)vllm(-omni|\.entrypoints\.cli\.main)?$", module) and rest[:1] == ["serve"]:
+        return rest[1:] + ["--omni"] * (module.endswith("-omni") and "--omni" not in rest)
+    return rest if re.search(r"(^|\.)vllm\.entrypoints\.([\w.]+\.)?api_server", module) else None
 
 
 def _script(rest: list[str], server: Server) -> list[str]:
@@ -93,6 +95,9 @@ def _script(rest: list[str], server: Server) -> list[str]:
             return [word for word in rest[at + 1 :] if word != "--"]
         if word in server.files:
             return [server.files[word], *rest[at:]]
+    given = list(dropwhile(lambda word: word.startswith("-"), rest))
+    if STDIN in server.files and ("-s" in rest or not given):
+        return [server.files[STDIN], "sh", *given]
     return []
 
 
@@ -101,18 +106,20 @@ def _in_shell(script: list[str], server: Server, values: dict[str, str]) -> Iter
         name: value if isinstance(value, str) else gap(f"${name}") for name, value in server.env.items()
     }
     given = {str(number): word for number, word in enumerate(script[1:])} | {"@": "\1".join(script[2:])}
+    server.files = {path: text for path, text in server.files.items() if path != STDIN}
     yield from in_script(script[0], server, Shell(values | inherited | given, set(inherited)))
 
 
-def _in_docker(words: list[str], values: dict[str, str]) -> Iterator[Server]:
-    server, entrypoint, others = Server([]), [], []
+def _in_docker(words: list[str], values: dict[str, str], stdin: str | None) -> Iterator[Server]:
+    server, entrypoint, others = Server([], files={STDIN: stdin} if stdin else {}), [], []
     while words and words[0].startswith("-"):
         option = words.pop(0)
         if _DOCKER_SWITCH.fullmatch(option):
             others += [option] if option == "--privileged" else []
             continue
-        option, _, value = option.partition("=") if option[1:2] == "-" else (option[:2], "", option[2:])
-        value = value or (words.pop(0) if words else "")
+        option, equals, value = option.partition("=") if option[1:2] == "-" else (option[:2], "", option[2:])
+        if words and not (equals or value):
+            value = words.pop(0)
         if option in ("-e", "--env"):
             name, equals, text = value.partition("=")
             server.env[name] = text if equals else values.get(name, gap(f"${name}"))

@@ -14,6 +14,7 @@ from kvscope.cli.importing.gaps import GAP, gap
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 MAX_TEXT = 1 << 20
 MAX_WORDS = 4096
+STDIN = "/dev/stdin"
 
 _BREAK = "\1"
 """Within a word, where an unquoted variable splits it."""
@@ -35,7 +36,7 @@ class Shell:
     values: dict[str, str] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     files: dict[str, str] = field(default_factory=dict)
-    """Written by `cat > FILE <<EOF`."""
+    """Written by `cat > FILE <<EOF`; and as `STDIN`, the here-document of the command at hand."""
     doubts: list[str] = field(default_factory=list)
 
     @property
@@ -46,7 +47,7 @@ class Shell:
         """In order; `values` is as it stands at each."""
         if len(text) > MAX_TEXT:
             raise CliError(f"a script may have {MAX_TEXT >> 20} MiB; give only the part that starts vLLM")
-        text = re.sub(r"(?m)^[ \t]*```.*$", "", re.sub("\r\n?", "\n", text))
+        text = re.sub(r"(?m)^[ \t]*```.*$|```[ \t]*$", "", re.sub("\r\n?", "\n", text))
         branches = Branches()
         for words in _Reader(text, self).commands():
             if words[0] in ("case", "for", "while"):
@@ -89,24 +90,28 @@ class _Reader:
     def commands(self) -> Iterator[list[str]]:
         words: list[str] = []
         target = end = None
-        assigns = True
+        assigns, is_literal = True, False
         while self._take(_SPACE) is not None and self._at < len(self._text):
             if not _PLACEHOLDER.match(self._text, self._at) and (redirect := self._take(_REDIRECT)):
                 self._take(_SPACE)
+                is_quoted = self._text.startswith(("'", '"', "\\"), self._at)
                 name = "".join(self._word())
                 if redirect in ("<<", "<<-"):
-                    end = name
+                    end, is_literal = name, is_quoted
                 elif redirect == ">":
                     target = name
             elif separator := self._take(_SEPARATOR):
                 if separator == "\n" and end is not None:
-                    self._here_document(end, target or words[-1] if words else None)
-                    target = end = None
+                    self._shell.files[STDIN] = body = self._here_document(end, is_literal=is_literal)
+                    if path := target or ("tee" in words and words[-1]):
+                        self._shell.files[path] = body
+                    end = None
                 elif separator == "\n" and words and self._goes_on():
                     continue
                 if words:
                     yield words
-                words = []
+                self._shell.files.pop(STDIN, None)
+                words, target = [], target if end else None
             else:
                 assigns = not words or (
                     assigns and bool(words[-1] in _DECLARES or ASSIGNMENT.match(words[-1]))
@@ -128,13 +133,13 @@ class _Reader:
         self._shell.doubts.append("a line that starts with a flag lacks the \\ before it; it was joined")
         return True
 
-    def _here_document(self, end: str, target: str | None) -> None:
-        body = self._take(re.compile(rf"(?ms).*?^[ \t]*{re.escape(end)}[ \t]*$")) or ""
-        if target:
-            self._shell.files[target] = re.sub(r"\$\{\w+\}|\$\w+", self._known, body.rpartition("\n")[0])
+    def _here_document(self, end: str, *, is_literal: bool) -> str:
+        text = self._take(re.compile(rf"(?ms).*?^[ \t]*{re.escape(end)}[ \t]*$")) or ""
+        body = text.rpartition("\n")[0]
+        return body if is_literal else re.sub(r"\\[\\$`]|\$\{\w+\}|\$\w+", self._known, body)
 
     def _known(self, found: re.Match[str]) -> str:
-        return self._shell.values.get(found[0].strip("${}"), found[0])
+        return found[0][1] if found[0][0] == "\\" else self._shell.values.get(found[0].strip("${}"), found[0])
 
     def _word(self, *, assigns: bool = False) -> list[str]:
         """No word, one, or those that a variable splits into. An assignment is never split."""

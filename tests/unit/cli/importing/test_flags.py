@@ -164,6 +164,7 @@ def test_no_flag_or_variable_is_dropped_without_a_word(imported):
         ),
         ("--distributed-executor-backend ray", "needs a Ray cluster"),
         ("-cc.level=3", "to do: -cc.level (--compilation-config.level): vLLM no longer starts with level"),
+        ("-cc.pass_config.fuse_minimax_qk_norm=true", "no longer starts with fuse_minimax_qk_norm"),
         ("--omni", "belongs to vLLM-Omni"),
         ("--max-num-seqs $SEQS", "$SEQS is not known here; give --env SEQS=VALUE"),
         ("--max-model-len <your length>", "<your length> is not known here"),

@@ -40,8 +40,9 @@ def deployment(container=(), *, spec=(), **pod):
         SCRIPT.replace("\\\n", "\\  \n"),
         SCRIPT.replace(" \\\n", "\n"),
         f"```bash\n{SCRIPT}```\n",
+        f"```bash\n{SCRIPT.strip()} ```\n",
     ],
-    ids=["clean", "windows", "space-after-backslash", "lost-backslash", "markdown"],
+    ids=["clean", "windows", "space-after-backslash", "lost-backslash", "markdown", "fence-on-the-line"],
 )
 def test_a_script_is_read_however_it_was_saved(imported, saved):
     found = imported(saved, "--env", "TP=4")
@@ -49,6 +50,61 @@ def test_a_script_is_read_however_it_was_saved(imported, saved):
     assert found["engine.args"] == ["--max-num-seqs=8", '--hf-overrides={"a": "b c"}']
     assert {"name": "VLLM_BATCH_INVARIANT", "value": "1"} in found["engine.env"]
     assert "left out: pip" in found.notes
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "/opt/env/bin/vllm serve",
+        "python -m vllm.entrypoints.cli.main serve",
+        "python src/vllm/entrypoints/cli/main.py serve",
+        "python -m vllm.entrypoints.api_server --model",
+        "python3.12 ../vllm/entrypoints/openai/api_server.py --model",
+    ],
+)
+def test_every_way_to_start_vllm_says_the_same(imported, start):
+    assert imported(f"{start} org/base -tp 2") == imported("vllm serve org/base -tp 2")
+
+
+@pytest.mark.parametrize("start", ["python tools/api_server.py --model", "not-vllm serve"])
+def test_another_program_is_not_taken_for_vllm(start):
+    assert "found nothing" in kvscope("import", "-f", "-", stdin=f"{start} org/base", code=1).stderr
+
+
+def test_vllm_omni_is_named_under_its_own_command_too(imported):
+    assert imported("vllm-omni serve org/base") == imported("vllm serve org/base --omni")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "bash <<END",
+        "cat <<END | sh -e",
+        "sh -s -- first <<END",
+        "docker run -i --entrypoint=bash some/image:v0.36.0 -s <<END",
+        "docker run -i some/image:v0.36.0 sh <<END",
+    ],
+)
+@pytest.mark.parametrize(("end", "sizes"), [("END", [2, 3]), ("'END'", [4, None])])
+def test_a_shell_reads_its_script_from_a_here_document(imported, start, end, sizes):
+    inner = "N=4; M=3; bash\nvllm serve org/base -tp $N" + " -pp \\$M" * (end == "END")
+    found = imported(f"N=2; M=5\n{start.replace('END', end)}\n{inner}\nEND\nbash\n")
+    assert [found[f"engine.{kind}ParallelSize"] for kind in ("tensor", "pipeline")] == sizes
+
+
+@pytest.mark.parametrize("write", ["cat > c.yaml <<END", "cat <<END > c.yaml", "sudo tee c.yaml <<END"])
+def test_a_config_file_may_be_written_by_the_script(imported, write):
+    script = f"N=2; date > log\n{write}\ntensor-parallel-size: $N\nEND\nvllm serve org/base --config c.yaml"
+    assert imported(script)["engine"] == {"tensorParallelSize": 2}
+
+
+@pytest.mark.parametrize("option", ["--entrypoint=", "--entrypoint ''", '--name=""'])
+def test_an_empty_option_of_docker_takes_no_other_word(imported, option):
+    found = imported(f"docker run {option} -e VLLM_BATCH_INVARIANT=1 some/image:v0.36.0 vllm serve org/base")
+    assert found["engine"] == {
+        "image": "some/image:v0.36.0",
+        "env": [{"name": "VLLM_BATCH_INVARIANT", "value": "1"}],
+    }
 
 
 def test_nothing_in_a_script_is_run(imported, tmp_path):
