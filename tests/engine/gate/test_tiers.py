@@ -74,7 +74,7 @@ def test_a_prompt_comes_back_from_each_tier_as_it_is_pushed_out_and_for_its_owne
     assert ask(pod, "a", prompt, cache_salt="narrower", headers=FROM_DISK) == (0, 0, 0)
     for tier in ("memory", "disk"):
         assert pod.metric("kvscope_tier_reused_tokens_total", tenant="a", tier=tier) >= WHOLE
-        assert pod.metric("kvscope_tier_scope_blocks", scope="tenant/b", tier=tier) > 0
+        eventually(lambda tier=tier: pod.metric("kvscope_tier_scope_blocks", scope="tenant/b", tier=tier))
     assert pod.report().tier_blocks == {"memory": 128, "disk": 227}
 
 

@@ -20,6 +20,8 @@ from kvscope_runtime.vllm_bridge.compat.tier_settings import DiskSettings
 
 _UPKEEP = ""
 """Takes its turns as a scope does."""
+_STEPS_FOR_ROOM = 50
+"""An idle engine takes so many empty steps, of a millisecond each, while room is made for a prompt."""
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class DiskFiles:
         """`keeper` has one thread."""
         self.failures: Counter[str] = Counter()
         self.clock = clock
-        self.ready: deque[tuple[Owner, str, list[tuple[Key, names.Seal, float]]]] = deque()
+        self._ready: deque[tuple[Owner, str, list[tuple[Key, names.Seal, float]]]] = deque()
         """Blocks that have been given room, and are to be written."""
         block_bytes = connector.workers * sealing.size_on_disk(connector.row_bytes)
         self.shelves = Shelves(
@@ -55,6 +57,8 @@ class DiskFiles:
         self._accounts: dict[str, Account] = {}
         self._retiring: set[str] = set()
         self._upkeep: Future[None] | None = None
+        self._making_room: Future[None] | None = None
+        self._steps_left = 0
         self._has_warned = False
 
     def sealer(self, owner: Owner) -> names.Sealer | None:
@@ -88,19 +92,29 @@ class DiskFiles:
         def make_room() -> None:
             seals = [seal_of(sealer, key) for key in keys]
             if lacking := self.shelves.keep(sealer.folder, [seal.name for seal in seals]):
-                self.ready.append(
+                self._ready.append(
                     (owner, sealer.folder, [(keys[at], seals[at], used) for at, used in lacking])
                 )
 
         if keys and (found := self.sealer(owner)):
             sealer = found
-            self._keeper.submit(owner.scope, partial(self._guarded, make_room))
+            self._making_room = self._keeper.submit(owner.scope, partial(self._guarded, make_room))
+            self._steps_left = _STEPS_FOR_ROOM
+
+    @property
+    def has_work(self) -> bool:
+        is_coming = self._steps_left > 0 and self._making_room is not None and not self._making_room.done()
+        return is_coming or bool(self._ready)
 
     def take_writes(self) -> list[Shipment]:
+        """Call once in each step."""
+        self._steps_left -= 1
         shipments = []
-        while self.ready:
-            owner, folder, files = self.ready.popleft()
-            found = ((self._tier.find(owner, key), seal, used) for key, seal, used in files)
+        while self._ready:
+            owner, folder, files = self._ready.popleft()
+            found = [(self._tier.find(owner, key), seal, used) for key, seal, used in files]
+            if gone := [seal for slot, seal, _ in found if slot is None]:
+                self.discard(owner.scope, folder, gone)
             parcels = [Parcel(slot, seal, used) for slot, seal, used in found if slot is not None]
             if parcels and self.sealer(owner):
                 shipments.append(Shipment(owner.scope, str(self.shelves.folder / folder), parcels))

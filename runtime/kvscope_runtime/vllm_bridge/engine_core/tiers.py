@@ -73,7 +73,7 @@ class Tiers:
 
     @property
     def has_work(self) -> bool:
-        on_disk = self.files and self._reads and (self.files.ready or self._reads.reads)
+        on_disk = self.files and self._reads and (self.files.has_work or self._reads.reads)
         return bool(self.memory.stores or self.memory.wipes or on_disk)
 
     def configure(self) -> None:

@@ -64,7 +64,7 @@ async def test_without_a_hook_that_isolation_needs_the_pod_refuses_to_start(
 @pytest.mark.parametrize(
     ("name", "hook", "off"),
     [
-        ("free_block_queue", "free-list", {"budgets", "publicPrefixes", "adaptiveEviction"}),
+        ("free_block_queue", "free-list", {"budgets", "publicPrefixes", "adaptiveEviction", "expiry"}),
         ("schedule", "queue", {"budgets", "fairQueue"}),
         ("waiting", "turns", {"fairQueue"}),
         ("get_num_blocks_to_allocate", "guarantees", {"budgets"}),

@@ -73,7 +73,7 @@ def test_a_version_that_has_moved_a_hook_that_isolation_needs_is_refused(monkeyp
 @pytest.mark.parametrize(
     ("owner", "name", "off"),
     [
-        (FreeKVCacheBlockQueue, "rotate", {"budgets", "publicPrefixes", "adaptiveEviction"}),
+        (FreeKVCacheBlockQueue, "rotate", {"budgets", "publicPrefixes", "adaptiveEviction", "expiry"}),
         (Scheduler, "_preempt_request", {"budgets", "fairQueue"}),
         (
             KVCacheManager,
@@ -108,7 +108,7 @@ def test_a_configuration_that_it_cannot_guard_is_refused(monkeypatch, part, name
     config = Rig().scheduler.vllm_config
     monkeypatch.setattr(getattr(config, part) if part else config, name, value)
     with pytest.raises(DoesNotFit, match=message):
-        Rig()
+        Rig(connector=config.kv_transfer_config)
 
 
 @pytest.mark.parametrize("layout", [("full",), HYBRID])
@@ -454,7 +454,7 @@ def test_a_layout_that_it_cannot_read_loses_its_features_and_stays_isolated(buil
     rig = build(layout=HYBRID)
     share(rig, SYSTEM)
     disabled = rig.cache_stats().disabled
-    assert set(disabled) == {"budgets", "publicPrefixes", "adaptiveEviction"}
+    assert set(disabled) == {"budgets", "publicPrefixes", "adaptiveEviction", "expiry"}
     assert cause in disabled["budgets"]
     prompt = [*SYSTEM.tokens, *text(1, 9)]
     assert [rig.ask(who, prompt).matched_tokens for who in (A, B, A)] == [0, 0, 24]

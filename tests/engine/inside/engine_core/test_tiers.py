@@ -187,6 +187,19 @@ def test_erasure_waits_for_a_read_that_is_under_way_and_for_the_files(start):
     assert (rig.control(wire.ERASE), dict(rig.tiering.in_memory(1)), rig.tiering.files()) == (b"[]", {}, [])
 
 
+def test_an_idle_engine_writes_at_once_and_a_write_that_came_too_late_is_made_the_next_time(start):
+    rig, again = start(disk=40), stamp("a", from_tier="disk")
+    rig.ask(A, prompt(1))
+    assert served(rig.ask(again, prompt(1))) == (32, 0, 32)
+    rig.add(A, prompt(2))
+    rig.tiering.work()
+    rig.tiering.pace = 0
+    rig.drain()
+    rig.tiering.work()
+    rig.tiering.pace = None
+    assert [served(rig.ask(again, prompt(2))) for _ in range(2)] == [(0, 0, 0), (32, 0, 32)]
+
+
 def test_a_search_that_hangs_costs_one_wait_and_then_none(start):
     rig = start(disk=40)
     rig.tiering.pace = 0
