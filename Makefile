@@ -54,7 +54,7 @@ test-layouts: install
 
 # Every command of the install, quickstart and sandbox pages, from a fresh copy. It downloads a 0.7 GB model.
 test-docs: install
-	KVSCOPE_TEST_DOCS=1 $(RUN) pytest tests/docs $(ARGS)
+	env -u MAKEFLAGS -u ARGS KVSCOPE_TEST_DOCS=1 $(RUN) pytest tests/docs $(ARGS)
 
 # The engine's tests against the CUDA build of vLLM that VLLM_PYTHON already has.
 VLLM_PYTHON ?= $(PYTHON)

@@ -47,9 +47,10 @@ class VllmMover:
 
     @property
     def host(self) -> Sequence[Any]:
-        worker = self._worker
-        tensors = worker._endpoint._cpu_tensors if hasattr(worker, "_endpoint") else None
-        return list(tensors or worker._store_handler.dst_tensors)
+        if hasattr(self._worker, "_endpoint"):  # From 0.36.
+            return list(self._worker._endpoint._cpu_tensors)
+        handler = self._worker._store_handler
+        return list(handler.cpu_tensors if hasattr(handler, "cpu_tensors") else handler.dst_tensors)
 
     def store(self, blocks: list[int], slots: list[int]) -> int:
         number = next(self._numbers)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.kv_offload.base import CanonicalKVCacheRef, CanonicalKVCaches, CanonicalKVCacheTensor
 
 from kvscope_runtime.vllm_bridge.compat import connector, tier_settings
 from kvscope_runtime.vllm_bridge.compat.movers import PlainMover, VllmMover
@@ -88,6 +89,16 @@ def test_the_cpu_build_copies_whole_blocks():
 
 def test_vllms_own_worker_copies_whole_blocks_to_the_rows_that_kvscope_reads(kernels):
     check(*registered(kv.KVCacheLayout.LBHNC, memory=8 * 4096), VllmMover)
+
+
+def test_the_rows_are_found_in_an_older_releases_worker(monkeypatch):
+    older = pytest.importorskip("vllm.v1.kv_offload.cpu.gpu_worker")
+    monkeypatch.setattr(older, "PIN_MEMORY", False)
+    device = mock.Mock(dtype=torch.int8, ndim=2, is_cuda=True, shape=(BLOCKS, PAGE))
+    device.view.return_value = device
+    caches = CanonicalKVCaches([CanonicalKVCacheTensor(device, PAGE)], [[CanonicalKVCacheRef(0, PAGE)]])
+    [rows] = VllmMover(older.CPUOffloadingWorker(caches, 1, 8), caches).host
+    assert (rows.shape, rows.device.type) == ((8, PAGE), "cpu")
 
 
 def test_the_start_up_proof_fails_if_the_rows_are_not_where_the_copies_go():
