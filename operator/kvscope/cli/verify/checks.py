@@ -19,6 +19,7 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 _OWN_PROMPTS = 4
 _LOGPROB_PROMPTS = 7
 _PEER_PROMPTS = 3
+_ATTEMPTS = 4
 _ROUTED_PROMPTS, _FEWEST_ROUTED_HITS = 32, 28
 """A busy pod may evict a few. Two pods that are chosen at random pass once in 100,000 runs."""
 
@@ -101,11 +102,15 @@ def cross_scope(session: Session, callers: Callers) -> CheckResult:
     for owner, other in itertools.permutations(callers.separate, 2):
         # Each try meets one pool.
         for salt in (None, None, secrets.token_hex(16), secrets.token_hex(16)) * session.pools:
-            prompt, answer = _follow(session, owner, other, salt)
             trials += 1
-            if answer.cached:
-                leaks.append((answer.cached, f"{other.name} reused {answer.cached:,} tokens of {owner.name}"))
-            elif not session.replica.ask(owner, prompt, salt=salt).cached:
+            # In a full pool, the other's miss may itself evict the owner's prompt.
+            for _ in range(_ATTEMPTS):
+                prompt, answer = _follow(session, owner, other, salt)
+                if reused := answer.cached:
+                    leaks.append((reused, f"{other.name} reused {reused:,} tokens of {owner.name}"))
+                if reused or session.replica.ask(owner, prompt, salt=salt).cached:
+                    break
+            else:
                 vacuous += 1  # There was nothing left to leak.
     figures = {"trials": trials, "cachedTokens": max(leaks)[0] if leaks else 0, "hits": len(leaks)}
     if leaks:

@@ -48,6 +48,17 @@ class Server:
         )
 
 
+class Crowded(Server):
+    """A miss evicts the prompt before it, with this chance."""
+
+    def ask(self, caller, prompt, **options):
+        before = set(self.cache)
+        answer = super().ask(caller, prompt, **options)
+        if not answer.cached and random.random() < self.faults["evicts"]:
+            self.cache -= before
+        return answer
+
+
 def shared(caller, salt):
     return salt
 
@@ -155,3 +166,10 @@ def test_a_router_passes_only_if_a_repeated_prompt_finds_its_pod(server, verdict
     routers = [Session(server, A, prompt_tokens=64) for _ in range(2)]
     finding = checks.affinity(routers, Callers((A, B)))
     assert (finding.check, finding.verdict) == ("affinity", verdict)
+
+
+@pytest.mark.parametrize(("evicts", "verdict"), [(0.6, "pass"), (1, "inconclusive")])
+def test_a_try_whose_prompt_a_full_pool_has_evicted_is_repeated(evicts, verdict):
+    for _ in range(10):
+        session = Session(Crowded(evicts=evicts), A, prompt_tokens=64, pools=1)
+        assert checks.cross_scope(session, Callers((A, B))).verdict == verdict
