@@ -80,7 +80,7 @@ class DiskFiles:
     def tend(self, *, at_once: bool = False) -> None:
         """Nothing before the first policy, so the self-test leaves no trace."""
         if at_once or (self._upkeep is not None and self._upkeep.done()):
-            self._upkeep = self._keeper.submit(_UPKEEP, partial(self._guarded, self._tend)) or self._upkeep
+            self._upkeep = self._submit(_UPKEEP, self._tend) or self._upkeep
 
     def retiring(self) -> set[str]:
         """The names of what is retired, and may still have files."""
@@ -98,7 +98,7 @@ class DiskFiles:
 
         if keys and (found := self.sealer(owner)):
             sealer = found
-            self._making_room = self._keeper.submit(owner.scope, partial(self._guarded, make_room))
+            self._making_room = self._submit(owner.scope, make_room)
             self._steps_left = _STEPS_FOR_ROOM
 
     @property
@@ -121,15 +121,12 @@ class DiskFiles:
         return shipments
 
     def discard(self, scope: str, folder: str, seals: Sequence[names.Seal]) -> None:
-        remove = partial(self.shelves.discard, folder, [seal.name for seal in seals])
-        self._keeper.submit(scope, partial(self._guarded, remove))
+        self._submit(scope, partial(self.shelves.discard, folder, [seal.name for seal in seals]))
 
     def clear(self, owner: Owner) -> None:
         """Removes the files of its whole scope for its adapter revision, since names tell no more apart."""
         if sealer := self.sealer(owner):
-            self._keeper.submit(
-                owner.scope, partial(self._guarded, partial(self.shelves.clear, sealer.folder))
-            )
+            self._submit(owner.scope, partial(self.shelves.clear, sealer.folder))
 
     def stats(self) -> TierStats:
         width, leases, accounts = self._cache.layout.width, self.shelves.terms.leases, self._accounts
@@ -157,6 +154,9 @@ class DiskFiles:
         self.shelves.apply(Terms(leases, policy.adapter_revisions))
         self._applied = policy
         self.shelves.tend()
+
+    def _submit(self, scope: str, work: Callable[[], None]) -> Future[None] | None:
+        return self._keeper.submit(scope, partial(self._guarded, work))
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_pp_group
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms import current_platform
 
 from kvscope_runtime.gate.http.lanes import Lanes
@@ -70,10 +70,8 @@ class Copies:
 
 
 def attach(runner: Any, patches: Patches) -> Copies | None:
-    """None if the engine has no tier, or if its copies cannot be trusted."""
-    connector = get_kv_transfer_group() if has_kv_transfer_group() else None
-    if connector is None:
-        return None
+    """None if the tier has no slot, or if its copies cannot be trusted."""
+    connector = get_kv_transfer_group()
     # The scheduler sizes the tier as the first stage does. Older releases size each by its own layers.
     shape = connector.slots, connector.row_bytes
     if get_pp_group().broadcast_object(shape) != shape:
