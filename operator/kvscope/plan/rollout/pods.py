@@ -21,7 +21,7 @@ from kvscope_runtime.contract.encoding import short
 CLAIMS_DIR = "/kvscope/claims"
 
 # Endpoints take a moment to drop a stopping pod, and it must still accept what is sent meanwhile.
-_DEREGISTER_SECONDS = 5
+DEREGISTER_SECONDS = 5
 _EXIT_SECONDS = 15
 _STARTUP_SECONDS = 4 * 3600
 _HELPER_RESOURCES = Resources(requests={"cpu": "100m", "memory": "256Mi"})
@@ -123,7 +123,7 @@ def serving_template(cache: CacheNamespace, record: RollRecord, *, assigned_user
             "automountServiceAccountToken": False,
             # A Service named vllm would otherwise set VLLM_PORT, outside the identity.
             "enableServiceLinks": False,
-            "terminationGracePeriodSeconds": _DEREGISTER_SECONDS + _drain_seconds(cache) + _EXIT_SECONDS,
+            "terminationGracePeriodSeconds": DEREGISTER_SECONDS + drain_seconds(cache) + _EXIT_SECONDS,
             "initContainers": [install],
             "containers": [_engine(cache, record), _fetcher(cache, record), *sidecars],
             "volumes": [*_volumes(cache, record), *sidecar_volumes],
@@ -158,7 +158,7 @@ def store_template(cache: CacheNamespace, record: RollRecord) -> Manifest:
 
 
 def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
-    args = [*command_line(record.engine), f"--shutdown-timeout={_drain_seconds(cache)}"]
+    args = [*command_line(record.engine), f"--shutdown-timeout={drain_seconds(cache)}"]
     offload = cache.spec.cache.offload
     needed = (*needed_to_start(record.engine, record.version), *tiers.needed_to_start(offload))
     args += [f"{pod.NEEDS_FLAG}={feature}" for feature in needed]
@@ -207,7 +207,7 @@ def _engine(cache: CacheNamespace, record: RollRecord) -> Manifest:
         "startupProbe": probe(pod.STARTUP_PATH, period=2, failures=_STARTUP_SECONDS // 2),
         "readinessProbe": probe(pod.READY_PATH, period=2, failures=3),
         "livenessProbe": probe(pod.LIVE_PATH, period=10, failures=6),
-        "lifecycle": {"preStop": {"sleep": {"seconds": _DEREGISTER_SECONDS}}},
+        "lifecycle": {"preStop": {"sleep": {"seconds": DEREGISTER_SECONDS}}},
     }
 
 
@@ -283,7 +283,7 @@ def probe(path: str, *, period: int, failures: int) -> dict[str, Any]:
     }
 
 
-def _drain_seconds(cache: CacheNamespace) -> int:
+def drain_seconds(cache: CacheNamespace) -> int:
     return math.ceil(seconds(cache.spec.rollout.drain_timeout))
 
 

@@ -1,10 +1,8 @@
 """The Kubernetes objects that run a router."""
 
-import math
 from importlib.resources import files
 
 from kvscope.api import names
-from kvscope.api.base import seconds
 from kvscope.api.cache_namespace import CacheNamespace
 from kvscope.api.pod_template import Resources
 from kvscope.plan.core.world import Defaults, Manifest
@@ -19,7 +17,6 @@ FILES = {entry.name: entry.read_text() for entry in (files(__package__) / "files
 
 _FOLDER = "/kvscope/router"
 _RESOURCES = Resources(requests={"cpu": "200m", "memory": "256Mi"})
-_DEREGISTER_SECONDS = 5
 
 
 def name_of(cache: CacheNamespace) -> str:
@@ -124,7 +121,7 @@ def _container(cache: CacheNamespace, defaults: Defaults) -> Manifest:
         ],
         "readinessProbe": pods.probe(pod.READY_PATH, period=2, failures=3),
         "livenessProbe": pods.probe(pod.LIVE_PATH, period=10, failures=6),
-        "lifecycle": {"preStop": {"sleep": {"seconds": _DEREGISTER_SECONDS}}},
+        "lifecycle": {"preStop": {"sleep": {"seconds": pods.DEREGISTER_SECONDS}}},
     }
 
 
@@ -152,4 +149,4 @@ def _pull_secrets(cache: CacheNamespace) -> list[Manifest]:
 
 
 def _grace(cache: CacheNamespace) -> int:
-    return _DEREGISTER_SECONDS + math.ceil(seconds(cache.spec.rollout.drain_timeout))
+    return pods.DEREGISTER_SECONDS + pods.drain_seconds(cache)
