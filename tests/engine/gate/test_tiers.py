@@ -81,10 +81,11 @@ def test_a_prompt_comes_back_from_each_tier_as_it_is_pushed_out_and_for_its_owne
 def test_an_adapters_state_and_what_follows_a_public_prefix_come_back_too(pod):
     weights, system = tiny_adapter(7), text(100)
     adapters = [bundles.adapter("tuned", pod.add_content(weights))]
-    pod.apply(**pod.same_scopes(), adapters=adapters, public_prefixes=[PublicPrefix(name="p", system=system)])
+    pod.apply(**pod.same_scopes(), adapters=adapters)
     prompt, files = stored(pod, "a", model="tuned", adapter=weights)
     assert ask(pod, "a", prompt, model="tuned", adapter=weights, headers=FROM_DISK) == (WHOLE, 0, WHOLE)
 
+    pod.apply(**pod.same_scopes(), adapters=adapters, public_prefixes=[PublicPrefix(name="p", system=system)])
     question, options = text(WHOLE - 16), {"system": system, "logprobs": True}
     first = pod.chat("b", question, **options)
     eventually(lambda: len(pod.files()) == 2 * BLOCKS)

@@ -53,6 +53,11 @@ class Adapters:
         return frozenset(self._loaded)
 
     @property
+    def known(self) -> frozenset[str]:
+        """Also those still to be loaded, since a revision serves from the moment that it is."""
+        return self.loaded.union(self._wanted())
+
+    @property
     def leaving(self) -> frozenset[str]:
         """The loaded revisions that only open calls still use."""
         serving = map(self._best, self._pod.enforced.bundle.adapters)

@@ -41,7 +41,7 @@ class CacheSync:
                 self._draw_rules(policy)
             wanted = CachePolicy(
                 scopes=self._rules,
-                adapter_revisions=self._adapters.loaded,
+                adapter_revisions=self._adapters.known,
                 public=self.public,
                 public_share=policy.bundle.public_share,
                 eviction=policy.bundle.eviction,

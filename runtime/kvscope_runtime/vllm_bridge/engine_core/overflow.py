@@ -39,9 +39,9 @@ class Overflows:
         self._stock_update = patches.wrap(OVERFLOW, scheduler, "update_from_output", self._update)
 
     def counts(self) -> dict[str, int]:
-        """By adapter revision, of those that are loaded."""
-        loaded = self._cache.policy.adapter_revisions
-        return {revision: count for revision, count in self._counts.items() if revision in loaded}
+        """By adapter revision, of those that are current."""
+        current = self._cache.policy.adapter_revisions
+        return {revision: count for revision, count in self._counts.items() if revision in current}
 
     def prove(self) -> None:
         if not self._has_seen_counts:
