@@ -145,11 +145,14 @@ class Tiering:
     def files(self):
         return sorted(self.folder.glob("*/*/*")) if self.disk else []
 
-    def work(self, most=None):
+    def work(self, most=None, *, scope=None):
+        """Of all scopes, or of only that one."""
         for _ in itertools.count() if most is None else range(most):
-            if not (busy := [each for each in self._threads if each.lanes]):
+            if not (
+                busy := [each for each in self._threads if (scope in each.lanes if scope else each.lanes)]
+            ):
                 return
-            self._random.choice(busy).run_one(self._random.choice)
+            self._random.choice(busy).run_one(lambda lanes: scope or self._random.choice(lanes))
 
     def settle(self):
         for mover in self.movers:

@@ -154,6 +154,7 @@ class Shelves:
             self.held[shelf.tag] -= len(shelf.used)
         if not survey.remove(self.folder / folder):
             self.doomed.add(self.folder / folder)
+            self._more_room_at = 0.0  # Only a survey can tell how much of it has gone.
         elif shelf is not None:
             self._allowance += len(shelf.used) // self._parts
 

@@ -61,6 +61,15 @@ def test_a_rotation_frees_its_room_without_a_survey(engine):
     assert engine.keep("a", 0, 1) == 0
 
 
+def test_a_rotation_frees_its_room_also_if_a_late_write_held_up_the_removal(engine):
+    engine.keep("a", 0, 10)
+    with mock.patch.object(survey, "remove", return_value=False):
+        engine.shelves.apply(terms("rotated", "b"))
+    engine.shelves.tend()
+    assert engine.keep("rotated", 200, 6) == 6
+    assert engine.blocks() == [*range(200, 206)]
+
+
 def test_a_scope_that_this_pod_never_knew_and_a_half_written_file_go_once_they_are_stale(engine, tmp_path):
     engine.keep("a", 0, 1)
     engine.keep("b", 100, 1)

@@ -90,6 +90,8 @@ class DiskFiles:
 
     def keep(self, owner: Owner, keys: Sequence[Key]) -> None:
         def make_room() -> None:
+            if self._applied is not self._policy:  # Scopes take turns, so this can overtake the upkeep.
+                self._tend()
             seals = [seal_of(sealer, key) for key in keys]
             if lacking := self.shelves.keep(sealer.folder, [seal.name for seal in seals]):
                 self._ready.append(

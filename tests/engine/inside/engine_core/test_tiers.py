@@ -136,6 +136,19 @@ def test_a_scope_that_no_policy_lists_yet_stays_on_the_device(start):
     assert served(rig.ask(stamp("new"), prompt(1))) == (32, 0, 0)
 
 
+def test_a_new_scopes_first_prompt_is_written_also_if_it_overtakes_the_disks_upkeep(start):
+    rig = start(disk=40)
+    rig.tiering.pace = 0
+    rig.configure(policy("a", "b", "new"))
+    rig.add(stamp("new"), prompt(1))
+    rig.tiering.work(scope="new")
+    rig.drain()
+    rig.tiering.work(scope="new")
+    rig.tiering.pace = None
+    rig.tend()
+    assert served(rig.ask(stamp("new", from_tier="disk"), prompt(1))) == (32, 0, 32)
+
+
 @pytest.mark.parametrize("farthest", ["Memory", "Device"])
 def test_a_nearer_max_tier_erases_what_is_beyond_it(start, farthest):
     rig = start(disk=40)
