@@ -101,7 +101,9 @@ class Tiering:
         self.values = [] if values is None else values
         self.pace = None
         """How many pieces of the disk's work are done in each step; None is all."""
+        self.holds_writes = False
         self._random = random.Random(seed)
+        self._writers = []
         self._threads = []
         self._epoch = time.time()
 
@@ -148,9 +150,8 @@ class Tiering:
     def work(self, most=None, *, scope=None):
         """Of all scopes, or of only that one."""
         for _ in itertools.count() if most is None else range(most):
-            if not (
-                busy := [each for each in self._threads if (scope in each.lanes if scope else each.lanes)]
-            ):
+            free = [each for each in self._threads if not (self.holds_writes and each in self._writers)]
+            if not (busy := [each for each in free if (scope in each.lanes if scope else each.lanes)]):
                 return
             self._random.choice(busy).run_one(lambda lanes: scope or self._random.choice(lanes))
 
@@ -177,4 +178,5 @@ class Tiering:
 
     def _porter(self, rows, *, worker, clock):
         readers, writers = Backlog(self._new_threads()), Backlog(self._new_threads())
+        self._writers.append(self._threads[-1])
         return Porter(rows, worker=worker, context=b"", readers=readers, writers=writers, clock=clock)

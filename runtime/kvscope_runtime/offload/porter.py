@@ -23,12 +23,14 @@ PATIENCE = 2.0
 SLOWEST_RATE = 100e6
 LONGEST_READ = 15.0
 """A read gets `PATIENCE` seconds and the time of its bytes at `SLOWEST_RATE`, but no more than this."""
+LONGEST_WRITE = 15.0
+"""No file of a shipment is begun later than this, since its room is not kept for ever."""
 
 logger = logging.getLogger(__name__)
 
 
 class _Trip:
-    def __init__(self, shipment: Shipment, rows: Rows, *, deadline: float = 0.0) -> None:
+    def __init__(self, shipment: Shipment, rows: Rows, *, deadline: float) -> None:
         self.shipment = shipment
         self.versions = [rows.versions[parcel.slot] for parcel in shipment.parcels]
         self.left: Iterator[int] = iter(range(len(shipment.parcels)))
@@ -62,7 +64,8 @@ class Porter:
         self._has_warned = False
 
     def write(self, shipment: Shipment) -> None:
-        self._go_on(self._writers, _Trip(shipment, self._rows), self._write)
+        trip = _Trip(shipment, self._rows, deadline=self._clock() + LONGEST_WRITE)
+        self._go_on(self._writers, trip, self._write)
 
     def read(self, shipment: Shipment) -> None:
         self._rows.reassign(parcel.slot for parcel in shipment.parcels)
@@ -107,7 +110,7 @@ class Porter:
 
     def _write(self, trip: _Trip, index: int, buffer: Bytes) -> bool:
         slot, seal, used = trip.shipment.parcels[index]
-        if not self._rows.copy_out(slot, trip.versions[index], buffer):
+        if self._clock() >= trip.deadline or not self._rows.copy_out(slot, trip.versions[index], buffer):
             return False
         plain = buffer.data.cast("B")[: self._rows.length]
         try:

@@ -17,11 +17,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvscope_runtime.offload import names, survey
+from kvscope_runtime.offload.porter import LONGEST_WRITE
 
 SURVEY_EVERY = 5.0
 SURVEY_COST = 50
 """A survey waits at least so many times as long as the last one took."""
-UNWRITTEN = 10.0
+UNWRITTEN = LONGEST_WRITE + 5
 """For how many seconds a block keeps its room before its file appears."""
 TOUCH_EVERY = 60.0
 """A file's time may lag behind its use by so many seconds, or a tenth of `max_idle`."""
@@ -85,6 +86,8 @@ class Shelves:
         self._mark = folder / f".{secrets.token_hex(8)}"
         self._shelves: dict[str, _Shelf] = {}
         self._allowance = 0
+        self._dropped: list[float] = []
+        """When each block was given room that has been removed since, and whose file may yet appear."""
         self._parts = 1
         """This engine may take one part in so many of free room."""
         self._survey_at = 0.0
@@ -197,6 +200,8 @@ class Shelves:
                 path.unlink()
                 removed += 1
         if name in shelf.used:
+            if not removed:
+                self._dropped.append(shelf.touched[name])
             shelf.forget(name)
             self.held[shelf.tag] -= 1
             self._allowance += bool(removed)
@@ -282,7 +287,9 @@ class Shelves:
         self.held = held
         # During a roll the versions have equal parts.
         most = min(self.blocks // versions, self.blocks - -(-theirs // self._block_bytes))
-        room = min(most - held.total(), shutil.disk_usage(self.folder).free // self._block_bytes)
+        self._dropped = [when for when in self._dropped if now - when < UNWRITTEN]
+        free = shutil.disk_usage(self.folder).free // self._block_bytes
+        room = min(most - held.total() - len(self._dropped), free)
         engines = survey.engines(self.folder, now)
         # Halved, since the others have not seen what this engine will add, nor it what they will.
         self._parts = 2 * engines if engines > 1 else 1

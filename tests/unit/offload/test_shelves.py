@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from kvscope_runtime.offload import names, survey
-from kvscope_runtime.offload.shelves import Lease, Shelves, Terms
+from kvscope_runtime.offload.shelves import SURVEY_EVERY, UNWRITTEN, Lease, Shelves, Terms
 
 
 def terms(*keys):
@@ -68,6 +68,18 @@ def test_a_rotation_frees_its_room_also_if_a_late_write_held_up_the_removal(engi
     engine.shelves.tend()
     assert engine.keep("rotated", 200, 6) == 6
     assert engine.blocks() == [*range(200, 206)]
+
+
+def test_a_block_that_is_dropped_before_it_is_written_keeps_its_room_while_its_file_may_come(engine):
+    folder, unwritten = names.folder_of("a", ""), [f"{at:032x}" for at in range(4)]
+    engine.shelves.keep(folder, unwritten)
+    engine.shelves.discard(folder, unwritten)
+    engine.now += SURVEY_EVERY
+    engine.shelves.tend()
+    assert engine.keep("b", 100, 10) == 6
+    engine.now += UNWRITTEN
+    engine.shelves.tend()
+    assert engine.keep("b", 100, 10) == 4
 
 
 def test_a_scope_that_this_pod_never_knew_and_a_half_written_file_go_once_they_are_stale(engine, tmp_path):

@@ -213,6 +213,19 @@ def test_an_idle_engine_writes_at_once_and_a_write_that_came_too_late_is_made_th
     assert [served(rig.ask(again, prompt(2))) for _ in range(2)] == [(0, 0, 0), (32, 0, 32)]
 
 
+@pytest.mark.parametrize("delay", [12, 25])
+def test_a_slow_disk_is_not_overfilled_by_writes_whose_room_has_been_given_away(start, delay):
+    rig = start(disk=8)
+    rig.tiering.holds_writes = True
+    rig.ask(A, prompt(1))
+    rig.now += delay
+    rig.tend()
+    rig.ask(B, prompt(2))
+    rig.tiering.holds_writes = False
+    rig.tiering.work()
+    assert len({path.stem for path in rig.tiering.files()}) == 8
+
+
 def test_a_search_that_hangs_costs_one_wait_and_then_none(start):
     rig = start(disk=40)
     rig.tiering.pace = 0
