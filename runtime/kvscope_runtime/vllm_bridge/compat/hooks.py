@@ -369,6 +369,15 @@ FAIR_TURNS = Hook(
     ),
     features=(FAIR_QUEUE,),
 )
+ADAPTER_SLOTS = Hook(
+    "adapter-slots",
+    "engine_core",
+    "a request that sits out a step keeps its adapter's slot",
+    patches=("scheduler._handle_blocked_waiting_request(request)",),
+    uses=("scheduler.current_step", "scheduler.lora_config.max_loras"),
+    features=(FAIR_QUEUE,),
+    only_for="releases before 0.36, with adapters on",
+)
 GRAMMARS = Hook(
     "grammars",
     "engine_core",

@@ -23,7 +23,7 @@ from kvscope_runtime.contract.engine import (
 from kvscope_runtime.contract.features import BUDGETS, FAIR_QUEUE, TIERS
 from kvscope_runtime.vllm_bridge.compat import hooks, tier_settings, wire
 from kvscope_runtime.vllm_bridge.compat.patches import Patches
-from kvscope_runtime.vllm_bridge.engine_core import fit, free_list, grammars, shortcut
+from kvscope_runtime.vllm_bridge.engine_core import adapter_slots, fit, free_list, grammars, shortcut
 from kvscope_runtime.vllm_bridge.engine_core.blocks import ManagedBlocks, StockBlocks
 from kvscope_runtime.vllm_bridge.engine_core.endings import Endings
 from kvscope_runtime.vllm_bridge.engine_core.erasure import Eraser
@@ -62,6 +62,8 @@ class Supervisor:
             managed = free_list.can_replace(pool, patches) and (is_plain or patches.fits(hooks.CHECKPOINTS))
         self._throttles, explains = patches.fits(hooks.QUEUE), patches.fits(hooks.FINDINGS)
         patches.fits(hooks.FAIR_TURNS)
+        if adapters := scheduler.vllm_config.lora_config is not None:
+            adapter_slots.count_all_running(scheduler, patches)
         if managed:
             patches.fits(hooks.GUARANTEES)
         if tier_settings.memory_bytes():
@@ -83,7 +85,6 @@ class Supervisor:
         self.tiers = self._tiers(scheduler, clock) if tier_settings.memory_bytes() else None
         if managed and self._throttles:
             shortcut.skip_within_blocks(scheduler, layout, patches)
-        adapters = scheduler.vllm_config.lora_config is not None
         self.eraser = Eraser(pool, self.blocks, self.jobs, guard_null=adapters and not is_plain)
         self._overflows = None
         if adapters and patches.fits(hooks.OVERFLOW):

@@ -30,8 +30,16 @@ class Throttle:
     def _draft_slots(self) -> int:
         return int(self._scheduler.num_lookahead_tokens + self._scheduler.num_spec_tokens)
 
+    @cached_property
+    def _overrun(self) -> int:
+        """An asynchronous pipeline plans steps past `max_tokens`, before it has heard of the earlier ones."""
+        config = self._scheduler.vllm_config
+        steps = config.parallel_config.pipeline_parallel_size - 1
+        is_ahead = bool(config.scheduler_config.async_scheduling)
+        return int(is_ahead * steps * (1 + self._scheduler.num_spec_tokens))
+
     def worst_case(self, request: Any) -> int:
-        return self._layout.to_run(self._slots(request.num_prompt_tokens + request.max_tokens))
+        return self._layout.to_run(self._slots(self._longest(request)))
 
     def growth(self, visit: Visit) -> int:
         job = cast(Job, visit)
@@ -40,7 +48,7 @@ class Throttle:
         if not any(held := self._blocks.held(job)):
             shared = self._shared(job)
             held = [shared // group.block_size * (group.kind == "full") for group in self._layout.groups]
-        return self._layout.to_run(self._slots(min(tokens, job.prompt_tokens + request.max_tokens)), held)
+        return self._layout.to_run(self._slots(min(tokens, self._longest(request))), held)
 
     def free_seats(self) -> int:
         return int(self._scheduler.max_num_active_reqs - len(self._scheduler.running))
@@ -65,6 +73,9 @@ class Throttle:
         self.refused += [(job, why) for job in jobs]
         names = [job.request.request_id for job in jobs]
         self._scheduler.finish_requests(names, RequestStatus.FINISHED_ABORTED)
+
+    def _longest(self, request: Any) -> int:
+        return int(request.num_prompt_tokens + request.max_tokens + self._overrun)
 
     def _slots(self, tokens: int) -> int:
         return int(min(tokens + self._draft_slots, self._scheduler.max_model_len))

@@ -3,11 +3,10 @@
 import functools
 import itertools
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
-from kvscope_runtime.contract.bundle import Budget
+from kvscope_runtime.contract.bundle import Amount, Budget
 from tests.support.rig import Rig, policy, stamp
 
 A, B = stamp("a"), stamp("b")
@@ -163,13 +162,32 @@ def test_a_lone_scope_gets_the_whole_engine_as_on_stock_vllm(build):
 
 
 def test_a_scope_cannot_keep_every_adapter_slot(build):
-    rig = build()
-    rig.scheduler.lora_config = SimpleNamespace(max_loras=1)
+    rig = build(adapters=True)
     for _ in range(100):
         rig.add(stamp("b", revision="theirs"), text(), max_tokens=100)
     run(rig, 5)
     assert 40 < steps_to_first_token(rig, stamp("a", revision="mine"), text()) < 60
     rig.drain()
+
+
+@pytest.mark.parametrize("stages", [1, 4])
+def test_a_request_that_sits_out_a_step_keeps_its_adapters_slot(build, stages):
+    rig = build(adapters=True, batch_tokens=16, stages=stages)
+    long = rig.add(stamp("b", revision="theirs"), text(200), max_tokens=8)
+    run(rig, 2)
+    base, other = rig.add(A, text(9)), rig.add(stamp("c", revision="mine"), text(5), max_tokens=30)
+    rig.drain()
+    assert list(rig.finished.items()) == [(base, "length"), (long, "length"), (other, "length")]
+
+
+def test_a_limit_allows_for_the_steps_that_a_pipeline_runs_past_max_tokens():
+    rig = Rig(asynchronous=True, stages=4)
+    rig.configure(policy(budgets={"a": Budget(limit=Amount(tokens=4 * 4))}))
+    requests = [rig.add(A, text(2), max_tokens=6) for _ in range(2)]
+    while rig.scheduler.has_requests():
+        rig.step()
+        assert rig.scheduler.kvscope.cache.account("a").running <= 4
+    assert [rig.finished[each] for each in requests] == ["length"] * 2
 
 
 def test_a_wait_is_reported_with_its_cause(build):
