@@ -283,10 +283,11 @@ class Rig:
                 drafts = [[1] * DRAFTS for _ in result.req_ids]
                 self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))
 
-    def drain(self, most_steps=5000):
+    def drain(self, most_steps=5000, *, tick=0.0):
         for _ in range(most_steps):
             if not self.scheduler.has_requests() and not self._in_flight:
                 return
+            self.now += tick
             self.step()
         raise AssertionError("a request never ended")
 
@@ -298,13 +299,13 @@ class Rig:
     def warm(self, prefix):
         self.ask(stamp("", revision=prefix.adapter_revision, warms=prefix.key), [*prefix.tokens, 1])
 
-    def tend(self):
+    def tend(self, *, tick=0.0):
         """What the gate has the engine do once a second, and all that follows from it."""
         for _ in range(2):
             self.control(wire.STATS)
             if self.tiering:
                 self.tiering.work()
-            self.drain()
+            self.drain(tick=tick)
         return wire.CACHE_STATS.validate_json(self.control(wire.STATS))
 
     def compute(self, plan):

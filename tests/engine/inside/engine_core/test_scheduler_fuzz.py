@@ -279,7 +279,7 @@ class TierMachine(Machine):
         scope, tokens = random.choice(SCOPES), [random.randint(10, 99)] * 22
         who = stamp(scope, generation=self.rules[scope].generation, from_tier="disk")
         self.add(who, tokens)
-        self.rig.tend()
+        self.rig.tend(tick=0.1 * (self.tiering.pace == 0))  # Only time ends a wait for a disk that hangs.
         files = self.tiering.files()
         for path in random.sample(files, len(files) // 4):
             other = random.choice(files)
