@@ -1,11 +1,10 @@
 """A real OCI registry and a real S3 server, and a small web server for what they cannot be made to do."""
 
 import json
-import socket
 import ssl
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
@@ -66,7 +65,7 @@ class S3Server(Process):
         services = [
             f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
         ]
-        ports = _free_ports([*services, "s3.port.https"])
+        ports = {name: free_port() for name in (*services, "s3.port.https")}
         flags = ports | {
             "dir": folder,
             "ip": "127.0.0.1",
@@ -105,13 +104,6 @@ class S3Server(Process):
         except (BotoCoreError, ClientError):
             return False
         return True
-
-
-def _free_ports(names):
-    """All are held at once, so that no two are the same."""
-    with ExitStack() as stack:
-        probes = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))) for name in names}
-        return {name: probe.getsockname()[1] for name, probe in probes.items()}
 
 
 @contextmanager

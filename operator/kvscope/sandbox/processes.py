@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
+import random
 import signal
 import socket
 import ssl
@@ -17,6 +19,9 @@ from kvscope.sandbox.errors import SandboxError
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+_PORTS = range(20000, 29000)
+"""Below Linux's ephemeral ports, Kubernetes' node ports and PyTorch's own."""
+_candidates = itertools.cycle(random.Random().sample(_PORTS, len(_PORTS)))
 
 
 def die_with_parent(ending: int = signal.SIGKILL) -> None:
@@ -30,9 +35,12 @@ def kill_group(leader: int) -> None:
 
 
 def free_port(address: str = "127.0.0.1") -> int:
-    with socket.socket() as probe:
-        probe.bind((address, 0))
-        return int(probe.getsockname()[1])
+    """Not one of the kernel's choice, which any connection could be given before the server has bound it."""
+    for port in itertools.islice(_candidates, len(_PORTS)):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((address, port))
+            return port
+    raise SandboxError(f"No port from {_PORTS[0]} to {_PORTS[-1]} is free on {address}. Stop some servers.")
 
 
 def tail(log: Path, *, lines: int = 30) -> str:
